@@ -1,0 +1,27 @@
+"""Errors that a user can act on. Their text never holds traffic."""
+
+
+class EagleTrainError(Exception):
+    """A run or a check failed: what went wrong, and what to do about it."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return " ".join(f"{self.cause.rstrip('.')}. {self.fix}".split())
+
+
+class InputError(EagleTrainError):
+    """The arguments, a recipe or an input file cannot be used. Nothing was changed."""
+
+    exit_code = 2
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(". ") if lines else type(error).__name__

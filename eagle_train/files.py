@@ -1,0 +1,80 @@
+"""Files that appear whole or not at all, and JSON documents that carry a format version."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from eagle_train.errors import InputError, first_line
+
+PARTIAL = ".partial"
+
+
+def digest(value: Any) -> str:
+    """A stable name for JSON-like content. Key order counts, as it does in a chat template."""
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    for file in path.iterdir() if path.is_dir() else [path]:
+        with file.open("rb+") as stream:
+            os.fsync(stream.fileno())
+
+
+@contextmanager
+def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
+    """Yield a name at which to write a file, or a folder of files, that then becomes `path`."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    remove(partial)
+    try:
+        yield partial
+        if sync:
+            _sync(partial)
+        if partial.is_dir():
+            remove(path)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, fix: str) -> dict[str, Any]:
+    """Read a JSON object in any of JSON's encodings. `fix` tells the user what to do if that fails."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}", fix) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {first_line(error)}", fix) from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object", fix)
+    return value
+
+
+def check_version(path: Path, found: Any, supported: int) -> None:
+    if not isinstance(found, int) or not 1 <= found <= supported:
+        raise InputError(
+            f"{path} has format version {found}, and this release reads up to {supported}",
+            "Upgrade eagle-train, or use another folder.",
+        )
+
+
+def read_versioned(path: Path, supported: int) -> dict[str, Any]:
+    document = read_json(path, "Restore the file, or use another folder.")
+    check_version(path, document.get("version"), supported)
+    return document

@@ -1,0 +1,137 @@
+"""The records that pass from stage to stage.
+
+Tensor shapes use the same letters in the whole package:
+
+    T   tokens of a sample (P prompt + G generated)     H   head width
+    N   rows of a packed batch                          Ht  target width
+    R   live rows: those with a supervised prediction   A   aux states
+    S   unrolled steps                                  V   target vocabulary
+    n   query heads        m   key and value heads      Vd  draft vocabulary
+    d   query and key width per head                    dv  value width per head
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Message = dict[str, Any]
+"""An OpenAI chat message as templates want it: string `content`, tool arguments as objects."""
+
+Split = Literal["train", "validation", "test"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Decoding settings, under vLLM's names. None leaves the choice to the next source in line."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] | None = None
+    seed: int | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+
+    def over(self, fallback: Sampling) -> Sampling:
+        return replace(fallback, **self.given())
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn for the target to answer."""
+
+    key: str
+    """A digest of all that decides the reply. Equal requests have equal keys in every file and run."""
+    conversation: str
+    """The conversation's id: the log's own, else a digest. Never traffic text."""
+    messages: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    sampling: Sampling = Sampling()
+    rendered: str | list[int] | None = None
+    """A prompt that was logged after templating, as text or token ids. It replaces `messages`."""
+    logged_reply: Message | None = None
+    """Set when the recipe keeps the logged reply in place of a regenerated one."""
+    source: str = ""
+    """The traffic argument that it came from."""
+    split: Split = "train"
+    weight: float = 1.0
+    """How often an epoch uses it, on average."""
+
+
+@dataclass(frozen=True)
+class TopLogprobs:
+    """The target's likeliest tokens at each reply position, for targets that emit no final state."""
+
+    ids: list[list[int]]
+    logprobs: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The ids that the target saw, and the ids that it generated."""
+
+    key: str
+    prompt: list[int]
+    reply: list[int]
+    cut: bool = False
+    """The reply ended at a token limit."""
+    top: TopLogprobs | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.reply
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A request that gave no sample. `reason` is a fixed phrase, never traffic text."""
+
+    key: str
+    reason: str
+    permanent: bool = True
+    """False for a fault that may pass, so that the next run asks again."""
+
+
+@dataclass(frozen=True)
+class Features:
+    """A sample with the target's states. The last token is never fed to the target, so it has none.
+
+    The teacher's distribution for reply token i is row i of `final` and `log_norm` where the target
+    emits its final state, else row i of `top_ids` and `top_logprobs`.
+    """
+
+    key: str
+    tokens: Tensor
+    """[T] int64."""
+    prompt_length: int
+    aux: Tensor
+    """[T - 1, A * Ht], the aux layers side by side in ascending order."""
+    top_ids: Tensor
+    """[G, K] int64, likeliest first. K is 1 beside a final state."""
+    top_logprobs: Tensor
+    """[G, K] float32."""
+    final: Tensor | None = None
+    """[G, Ht], after the final norm."""
+    log_norm: Tensor | None = None
+    """[G] float32, the log-sum-exp of the logits over the whole vocabulary."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a check noticed, and what to do about it."""
+
+    code: str
+    severity: Literal["error", "warning", "info"]
+    message: str
+    fix: str = ""
