@@ -1,75 +1,163 @@
-"""Open traffic: read OpenAI chat JSONL, select conversations and split them."""
+"""Open traffic: read it once, then stream its requests from a temporary spool."""
 
-import json
-from collections import Counter
+import re
+import sqlite3
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from pathlib import Path
+from contextlib import closing, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
-from eagle_train.errors import InputError
+import numpy as np
+
+from eagle_train.errors import EagleTrainError, InputError, first_line
 from eagle_train.files import digest
 from eagle_train.progress import log
 from eagle_train.recipe.traffic import TrafficSettings
-from eagle_train.records import Message, Request, Sampling, Split
+from eagle_train.records import Request, Sampling
+from eagle_train.traffic.arrays import copies
+from eagle_train.traffic.entry import Entry, Row
+from eagle_train.traffic.fold import fold
+from eagle_train.traffic.index import Index, Numbers, kept_reply, rendered_prompt
+from eagle_train.traffic.reading import Reading
+from eagle_train.traffic.redact import redact_text
+from eagle_train.traffic.rows import to_row
+from eagle_train.traffic.select import file_weights, select
+from eagle_train.traffic.skips import locate
+from eagle_train.traffic.split import SPLITS, UNUSED
+from eagle_train.traffic.spool import Spool
+from eagle_train.traffic.summary import summarise
+
+_ID = re.compile(r"[\w.:/~=+#|-]{1,160}", re.ASCII)
+"""Ids appear in messages and reports, so one that could be text or an address is replaced by its digest."""
 
 
-@dataclass
+def _columns(*columns: Numbers) -> Iterator[tuple[Any, ...]]:
+    for start in range(0, len(columns[0]), 4096):
+        yield from zip(*(column[start : start + 4096].tolist() for column in columns), strict=True)
+
+
 class Traffic:
-    summary: dict[str, Any]
-    _requests: list[Request]
+    """Traffic that has been read, folded and selected. `summary` holds none of its text."""
+
+    def __init__(self, reading: Reading, index: Index, settings: TrafficSettings, *, hold_out: bool) -> None:
+        self._spool, self._index, self._settings = reading.spool, index, settings
+        self._weights = file_weights(index.files, settings.weights)
+        self._folded = folded = fold(index, self._weights[index.entries["file"]])
+        for entry in np.flatnonzero(folded.thread < 0):
+            reading.skips.add("duplicate", index.place(int(entry)))
+        self._selection = select(index, folded, settings, hold_out=hold_out)
+        session, label = index.entries["session"][folded.head], index.entries["label"][folded.head]
+        self._shares_label = (session == 0) & (copies(np.where(session > 0, session, label)) > 1)
+        self.summary: dict[str, Any] = {
+            **summarise(index, folded, self._selection),
+            "files": reading.files,
+            "formats": dict(reading.formats.most_common()),
+            "skipped": dict(reading.skips.counts.most_common()),
+            "skipped_rows": reading.skips.details(),
+        }
+
+    def _name(self, conversation: int, head: Entry) -> str:
+        given = head.session or head.label
+        if given is None:
+            return f"{self._folded.identity[conversation]:016x}"
+        if not _ID.fullmatch(given) or (self._settings.redact and redact_text(given) != given):
+            given = digest(given)[:16]
+        return (
+            f"{given}~{self._folded.identity[conversation]:016x}"
+            if self._shares_label[conversation]
+            else given
+        )
+
+    def _requests(self, number: int, turns: list[int], **fields: Any) -> Iterator[Request]:
+        entry, index = self._spool[number], self._index
+        stop = entry.sampling.get("stop")
+        sampling = Sampling(**{**entry.sampling, "stop": tuple(stop) if stop else None})
+        file = int(index.entries["file"][number])
+        fields |= {
+            "sampling": sampling,
+            "source": index.files[file].source,
+            "weight": float(self._weights[file]),
+        }
+        # Each message is digested once, however many turns it precedes.
+        digests = [digest(message) for message in entry.messages] if entry.rendered is None else []
+        template = digest([entry.tools, entry.template_kwargs])
+        for turn in turns:
+            end, last = int(index.end[turn]), bool(turn == index.last[number])
+            reply = kept_reply(entry, end, last, self._settings.keep_replies)
+            if entry.rendered is None:
+                prompt: Any = [template, digests[:end]]
+                form: dict[str, Any] = {
+                    "messages": entry.messages[:end],
+                    "tools": entry.tools,
+                    "template_kwargs": entry.template_kwargs,
+                }
+            else:
+                prompt = rendered_prompt(entry, end, last)
+                form = {"rendered": prompt}
+            yield Request(digest([prompt, entry.sampling, reply]), logged_reply=reply, **(fields | form))
 
     def requests(self) -> Iterator[Request]:
-        return iter(self._requests)
+        """Each request once, in the same order at every call, with a conversation's turns together."""
+        turns = self._selection.turns
+        entries = self._index.entry[turns]
+        rows = _columns(self._folded.conversation[entries], entries, turns)
+        for conversation, its_turns in groupby(rows, itemgetter(0)):
+            name = self._name(conversation, self._spool[self._folded.head[conversation]])
+            split = SPLITS[self._selection.split[conversation]]
+            for number, run in groupby(its_turns, itemgetter(1)):
+                yield from self._requests(
+                    number, [turn for _, _, turn in run], conversation=name, split=split
+                )
 
-
-def _message(raw: Any) -> Message:
-    content = raw.get("content") or ""
-    text = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
-    message = {"role": "system" if raw["role"] == "developer" else raw["role"], "content": text}
-    for call in raw.get("tool_calls") or []:
-        function = {"name": call["function"]["name"], "arguments": json.loads(call["function"]["arguments"])}
-        message.setdefault("tool_calls", []).append(
-            {"id": call["id"], "type": "function", "function": function}
+    def rows(self) -> Iterator[Row]:
+        """The chosen conversations, whole, as OpenAI chat rows: one for each thread."""
+        folded = self._folded
+        entries = np.flatnonzero(
+            (folded.thread >= 0) & (self._selection.split[folded.conversation] != UNUSED)
         )
-    if raw.get("tool_call_id"):
-        message["tool_call_id"] = raw["tool_call_id"]
-    return message
+        length = self._index.end[self._index.last[entries]]
+        entries = entries[np.lexsort((length, folded.thread[entries], folded.conversation[entries]))]
+        conversations = folded.conversation[entries]
+        members = _columns(conversations, folded.thread[entries], folded.head[conversations], entries)
+        for (conversation, thread, head), group in groupby(members, itemgetter(0, 1, 2)):
+            last = self._spool[thread]
+            name = self._name(conversation, last if head == thread else self._spool[head])
+            yield to_row(name, last, [self._spool[member[3]] for member in group if member[3] != thread])
+
+
+def _nothing_usable(paths: Sequence[str], details: dict[str, dict[str, Any]]) -> InputError:
+    cause = f"No usable conversation in {', '.join(paths[:3])}{' and others' if paths[3:] else ''}"
+    if not details:
+        return InputError(
+            f"{cause}: it holds no requests", "Pass a log of requests, such as OpenAI chat JSONL."
+        )
+    commonest = next(iter(details.values()))
+    return InputError(f"{cause}. {locate(commonest, 1)}: {commonest['cause']}", commonest["fix"])
 
 
 @contextmanager
 def open_traffic(paths: Sequence[str], settings: TrafficSettings, *, hold_out: bool) -> Iterator[Traffic]:
-    found: dict[str, tuple[str, list[Message], dict[str, Any]]] = {}
-    skipped: Counter[str] = Counter()
-    for path in paths:
-        if not Path(path).is_file():
-            raise InputError(f"{path} does not exist", "Check the path.")
-        for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
-            try:
-                row = json.loads(line)
-                messages = [_message(raw) for raw in row["messages"]]
-                found.setdefault(digest(messages), (path, messages, row))
-            except (ValueError, TypeError, KeyError, AttributeError):
-                skipped["malformed"] += 1
-                log.warning("Skipped %s:%d: malformed", path, number)
-    chosen = sorted(found)[: settings.limit]
-    if len(chosen) < (3 if hold_out else 1):
-        raise InputError(f"Too few usable conversations in {', '.join(paths)}", "Add traffic.")
-    held = min(max(1, round(len(chosen) * settings.held_out_share)), settings.held_out_cap) * hold_out
-    requests: dict[str, Request] = {}
-    for rank, name in enumerate(chosen):
-        path, messages, row = found[name]
-        split: Split = "test" if rank < held else "validation" if rank < 2 * held else "train"
-        sampling = Sampling(**{f.name: row.get(f.name) for f in fields(Sampling) if f.name != "stop"})
-        for end in range(1, len(messages) + 1):
-            if messages[end - 1]["role"] in ("user", "tool") and (
-                end == len(messages) or messages[end]["role"] == "assistant"
-            ):
-                key = digest([messages[:end], row.get("tools"), sampling.given()])
-                request = Request(
-                    key, name, messages[:end], row.get("tools"), {}, sampling, None, None, path, split
-                )
-                requests.setdefault(key, request)
-    summary = {"conversations": len(chosen), "requests": len(requests), "skipped": dict(skipped)}
-    yield Traffic(summary, list(requests.values()))
+    """Read files, folders, globs, `-` for standard input, and `hf:OWNER/NAME` for Hub datasets.
+
+    With `hold_out`, some conversations go to the validation and test splits.
+    """
+    if not paths:
+        raise InputError("No traffic was given", "Pass a log file or a folder with --traffic.")
+    with closing(Spool()) as spool:
+        reading = Reading(spool, settings)
+        try:
+            index = reading.read(paths)
+        except (OSError, sqlite3.OperationalError) as error:
+            raise EagleTrainError(
+                f"Cannot keep a working copy of the traffic in {tempfile.gettempdir()}: {first_line(error)}",
+                "Point TMPDIR at a disk with room for the traffic, uncompressed.",
+            ) from None
+        if not len(index.entries):
+            raise _nothing_usable(paths, reading.skips.details())
+        traffic = Traffic(reading, index, settings, hold_out=hold_out)
+        for detail in traffic.summary["skipped_rows"].values():
+            rows = f"{detail['count']:,} row{'s' * (detail['count'] > 1)}"
+            log.warning("Skipped %s (%s): %s. %s", rows, locate(detail, 3), detail["cause"], detail["fix"])
+        yield traffic

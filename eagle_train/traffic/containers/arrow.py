@@ -1,0 +1,95 @@
+"""Parquet and Arrow files, and Hub datasets."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from eagle_train.errors import InputError, first_line
+from eagle_train.traffic.containers.paths import HUB, STDIN
+from eagle_train.traffic.containers.streams import Stream
+from eagle_train.traffic.skips import Unusable
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_BATCH_ROWS = 128
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object every key seen in its column. In arguments, those would alter the prompt."""
+    if isinstance(value, dict):
+        return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _rows(batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+    number = 0
+    try:
+        for batch in batches:
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
+                    number += 1
+                    yield number, {name: _without_nulls(value) for name, value in row.items()}
+    except Exception:  # The libraries' errors may quote the data.
+        yield number + 1, Unusable("damaged_file")
+
+
+def file_rows(name: str, stream: Stream) -> Iterator[tuple[int, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    def batches(file: Any) -> Iterator[Any]:
+        if stream.head.startswith(_PARQUET):
+            parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+            yield from parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+        else:
+            file.seek(8 if stream.head.startswith(_ARROW_FILE) else 0)
+            yield from pyarrow.ipc.open_stream(file)
+
+    with ExitStack() as stack:
+        path = Path(name).expanduser()
+        if name != STDIN and path.is_file() and not stream.packed:
+            yield from _rows(batches(stack.enter_context(path.open("rb"))))
+        else:  # Parquet is read from its end.
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            yield from _rows(batches(copy))
+
+
+def hub_rows(name: str) -> Iterator[tuple[int, Any]]:
+    """`hf:OWNER/NAME[:CONFIG[:SPLIT]]`, streamed."""
+    repository, config, split, *_ = *name.removeprefix(HUB).removeprefix("//datasets/").split(":"), "", ""
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"{name} needs the datasets package", "Run `pip install datasets`.") from None
+
+    logger = logging.getLogger("datasets")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)  # It logs rows that it cannot parse.
+    try:
+        try:
+            dataset = datasets.load_dataset(
+                repository, config or None, split=split or "train", streaming=True
+            )
+        except Exception as error:
+            gist = first_line(error) if type(error) is ValueError else type(error).__name__
+            raise InputError(
+                f"Cannot open the dataset {name}: {gist}",
+                "Write it as hf:OWNER/NAME:CONFIG:SPLIT, and run `hf auth login` if it is private.",
+            ) from None
+        for number, row in _rows(dataset.with_format("arrow").iter(_BATCH_ROWS)):
+            if isinstance(row, Unusable):
+                raise InputError(
+                    f"The dataset {name} could not be read past row {number - 1}",
+                    "Run the command again, or download its files and pass those.",
+                )
+            yield number, row
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,132 @@
+"""JSON Lines, server logs, and JSON documents of any size."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from eagle_train.traffic.containers.streams import Text
+from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
+from eagle_train.traffic.values import UNDECODABLE, parse, plain
+
+_PADDING = " \t\r\n\0\x1a\x1e\ufeff\xa0\u200b"
+_BETWEEN_ROWS = re.compile(rf"(?:[{_PADDING},\[\]]+|(?://|#)[^\n]*\n)*+")
+_JSON_LIST = re.compile(r"""\[\s*(?:[\[\]{]|//|\Z)""")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_COMMENTS = re.compile(rf"(?:[{_PADDING}]+|(?://|#)[^\n]*\n)*+")
+_EXTRAS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|,(?=\s*+[\]}])')
+_BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\[{])|([\]}])')
+_decode = json.JSONDecoder(strict=False).raw_decode
+
+
+def is_document(head: str) -> bool:
+    """Whether values run over several lines, or one list runs on, rather than each line being a value."""
+    first, newline, rest = head[_end(_COMMENTS, head, 0) :].partition("\n")
+    first = first.rstrip()
+    if _JSON_LIST.match(first):
+        return not (newline and first.endswith("]") and rest.strip())
+    return first.startswith("{") and (first == "{" or (not first.endswith(("}", "},")) and _continues(rest)))
+
+
+def _continues(rest: str) -> bool:
+    return rest.startswith((" ", "\t", '"')) or (rest.startswith("{") and rest.rstrip().endswith("]}"))
+
+
+def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
+def _line_values(line: str) -> Iterator[Any]:
+    """A line holds several objects where files without a last newline were joined."""
+    try:
+        yield parse(line)
+    except Unusable as fault:
+        end = 0
+        while fault.reason == "malformed" and line.startswith("{", end):
+            try:
+                value, end = _decode(line, end)
+            except (ValueError, RecursionError):
+                break
+            yield plain(value)
+            end = _end(_COMMENTS, line, end)
+        if end < len(line):
+            yield Unusable(fault.reason)
+
+
+def line_rows(text: Text) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(text.lines(), 1):
+        if line is None:
+            yield number, Unusable("too_long")
+        elif line := line.strip(_PADDING):
+            if line[0] == "{" or _JSON_LIST.match(line):
+                for value in _line_values(line.removesuffix(",")):
+                    yield number, value
+            elif not line.startswith(("#", "//")):
+                yield number, line
+
+
+def _balanced_end(buffer: str, start: int) -> int | None:
+    depth = 0
+    for match in _BRACKETS.finditer(buffer, start):
+        depth += bool(match[1]) - bool(match[2])
+        if depth <= 0:
+            return match.end()
+    return None
+
+
+def _repaired(source: str) -> Any:
+    """A row that was typed by hand, with comments or trailing commas, or printed by Python."""
+    try:
+        return parse(source)
+    except Unusable:
+        try:
+            return parse(_EXTRAS.sub(lambda match: match[1] or "", source))
+        except Unusable as fault:
+            return Unusable(fault.reason)
+
+
+def _next_row(buffer: str, start: int) -> tuple[Any, int] | None:
+    """The row at `start` and its end, or None if the buffer stops inside it."""
+    try:
+        value, end = _decode(buffer, start)
+        if buffer.find(UNDECODABLE, start, end) >= 0:
+            return Unusable("not_utf8"), end
+        if _SURROGATE_ESCAPE.search(buffer, start, end):
+            value = plain(value)
+        return (value if isinstance(value, dict) else Unusable("unknown_format")), end
+    except (ValueError, RecursionError):
+        pass
+    # The next row opens at the same indent. Without line breaks, only the brackets show where.
+    indent = buffer[buffer.rfind("\n", 0, start) + 1 : start]
+    following = buffer.find(f"\n{indent}{{", start) if not indent.strip() else -1
+    closed = _balanced_end(buffer, start) if buffer.startswith("{", start) else None
+    if closed and (following < 0 or closed <= following):
+        return _repaired(buffer[start:closed]), closed
+    return (Unusable("malformed"), following) if following >= 0 else None
+
+
+def document_rows(text: Text) -> Iterator[tuple[int, Any]]:
+    """The objects of top-level lists, and top-level objects, holding one at a time."""
+    buffer, at, line = "", 0, 1
+    unclosed = False
+    while True:
+        start = _end(_BETWEEN_ROWS, buffer, at)
+        found = _next_row(buffer, start) if start < len(buffer) else None
+        if found is None and len(buffer) - at > MAX_ROW_CHARACTERS:
+            yield line + buffer.count("\n", at, start), Unusable("too_long")
+            yield line + buffer.count("\n", at), Unusable("damaged_file")
+            return
+        if found is None and (more := text.read(max(2**20, len(buffer) - at))):
+            buffer, at = buffer[at:] + more, 0
+            continue
+        opening, closing = buffer.rfind("[", at, start), buffer.rfind("]", at, start)
+        unclosed = unclosed if opening == closing else opening > closing
+        line += buffer.count("\n", at, start)
+        if found is None:
+            if start < len(buffer) or unclosed:
+                yield line, Unusable("damaged_file")
+            return
+        value, at = found
+        yield line, value
+        line += buffer.count("\n", start, at)

@@ -1,0 +1,56 @@
+"""What every format is read into."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from eagle_train.records import Message
+
+Row = dict[str, Any]
+
+
+class File(NamedTuple):
+    name: str
+    source: str
+    """The traffic argument that led to it."""
+
+
+class Place(NamedTuple):
+    file: File
+    line: int
+    """The line on which a row starts, or its number in a Parquet file or a Hub dataset."""
+
+
+@dataclass(slots=True)
+class Entry:
+    """One logged request with its history, and its reply as the last message where the log has one."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    session: str | None = None
+    """Entries that share it are one conversation."""
+    label: str | None = None
+    """A row's own id. It names a conversation, but joins none: two data sets may both count from 1."""
+    model: str | None = None
+    context_only: tuple[int, ...] = ()
+    """The positions of assistant messages that are history, but not turns to learn."""
+    rendered: str | list[int] | None = None
+    """The prompt as logged after templating. `messages` is then only our reading of it, to fold by."""
+    rendered_reply: str | None = None
+
+    def turns(self) -> list[int]:
+        """For each point at which the assistant is due to speak, the number of messages before it."""
+        ends = []
+        asked = due = False
+        for position, message in enumerate(self.messages):
+            role = message["role"]
+            if role == "assistant":
+                if due:
+                    ends.append(position)
+                due = False
+            else:
+                due = asked = asked or role != "system"
+        if due:
+            ends.append(len(self.messages))
+        return ends

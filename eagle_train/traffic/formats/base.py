@@ -1,0 +1,65 @@
+"""What a format's reader is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from eagle_train.traffic.entry import Entry, Place, Row
+from eagle_train.traffic.skips import Unusable
+
+ROW_FAULTS = (Unusable, LookupError, TypeError, AttributeError, ValueError, RecursionError)
+"""Readers take a row's shape for granted. These errors mean that it has another, and skip the row."""
+
+
+def reason_for(fault: Exception) -> str:
+    if isinstance(fault, Unusable):
+        return fault.reason
+    return "too_deep" if isinstance(fault, RecursionError) else "bad_shape"
+
+
+class Sink(Protocol):
+    def add(self, entry: Entry, place: Place, format_name: str) -> None: ...
+
+    def skip(self, reason: str, place: Place) -> None: ...
+
+
+class Reader:
+    """Rows arrive with their top-level field names in lower snake case. One reader sees all the files."""
+
+    name = ""
+    signatures: tuple[set[str], ...] = ()
+    """A row is in this format if it has all the fields of any of these."""
+    reads_lines = False
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def claims(self, fields: frozenset[str]) -> bool:
+        return any(signature <= fields for signature in self.signatures)
+
+    def read(self, row: Row, place: Place) -> None:
+        raise Unusable("unknown_format")
+
+    def read_line(self, line: str, place: Place) -> bool:
+        """Read a line of plain text, and say whether it was this format's."""
+        return False
+
+    def end_file(self) -> None:
+        """Emit what was held back for the rest of the file."""
+
+    def end(self) -> None:
+        """Emit what was held back for the other files."""
+
+    def close(self) -> None:
+        """Release temporary storage."""
+
+    def emit(self, entry: Entry, place: Place, format_name: str | None = None) -> None:
+        self.sink.add(entry, place, format_name or self.name)
+
+    @contextmanager
+    def blaming(self, place: Place) -> Iterator[None]:
+        """Count a fault within against the row at `place`, and carry on."""
+        try:
+            yield
+        except ROW_FAULTS as fault:
+            self.sink.skip(reason_for(fault), place)

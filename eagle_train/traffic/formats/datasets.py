@@ -1,0 +1,86 @@
+"""The shapes of public data sets: ShareGPT, Alpaca, and prompt/completion."""
+
+import json
+from typing import Any
+
+from eagle_train.traffic.bodies import from_body
+from eagle_train.traffic.entry import Place, Row
+from eagle_train.traffic.formats.base import Reader
+from eagle_train.traffic.messages import ROLES, text_of
+from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
+
+
+def _first(row: Row, *names: str) -> Any:
+    return next((row[name] for name in names if row.get(name) not in (None, "")), None)
+
+
+class _Dataset(Reader):
+    def emit_body(self, row: Row, place: Place, response: Any = None, **request: Any) -> None:
+        entry = from_body({**row, "input": None, "prompt": None, **request}, response)
+        entry.label = identifier(row.get("id"))
+        self.emit(entry, place)
+
+
+class ShareGPT(_Dataset):
+    name = "sharegpt"
+    signatures = ({"conversations"},)
+
+    def claims(self, fields: frozenset[str]) -> bool:
+        return super().claims(fields) or (
+            "conversation" in fields and fields.isdisjoint(("input", "role", "prompt"))
+        )
+
+    def read(self, row: Row, place: Place) -> None:
+        messages: list[Row] = []
+        for turn in map(with_field_names, nested(_first(row, "conversations", "conversation")) or ()):
+            speaker = (turn.get("from") or turn["role"]).strip().lower()
+            value = turn.get("value", turn.get("content"))
+            previous = messages[-1] if messages else {}
+            if speaker in ("function_call", "tool_call"):
+                calls = nested(value)
+                if previous.get("role") != "assistant":
+                    messages.append({"role": "assistant", "content": ""})
+                messages[-1].setdefault("tool_calls", []).extend(
+                    calls if isinstance(calls, list) else [calls]
+                )
+            elif ROLES.get(speaker) == "tool":
+                results = nested_or_text(value)
+                if not (
+                    isinstance(results, list) and len(results) == len(previous.get("tool_calls") or ()) > 1
+                ):
+                    results = [value]
+                for result in results:
+                    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+                    messages.append({**turn, "role": "tool", "content": text})
+            else:
+                # Some sets name the model that answered in place of a role.
+                role = ROLES.get(speaker) or ("assistant" if previous.get("role") == "user" else speaker)
+                messages.append({**turn, "role": role, "content": value})
+        self.emit_body(row, place, messages=messages)
+
+
+class Alpaca(_Dataset):
+    name = "alpaca"
+    signatures = ({"instruction"},)
+
+    def read(self, row: Row, place: Place) -> None:
+        messages = []
+        for question, answer in nested(row.get("history")) or ():
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        parts = text_of(row["instruction"]), text_of(_first(row, "input", "context"))
+        messages.append({"role": "user", "content": "\n".join(part for part in parts if part.strip())})
+        self.emit_body(row, place, _first(row, "output", "response"), messages=messages)
+
+
+class PromptCompletion(_Dataset):
+    name = "prompt-completion"
+    signatures = ({"prompt"}, {"text"}, {"question"})
+
+    def read(self, row: Row, place: Place) -> None:
+        prompt = _first(row, "prompt", "question", "text")
+        reply = _first(row, "completion", "response", "output", "answer")
+        turns = nested_or_text(prompt)
+        if isinstance(turns, list) and turns and isinstance(turns[0], dict) and "role" in turns[0]:
+            self.emit_body(row, place, reply, messages=turns)
+        else:
+            self.emit_body(row, place, reply, prompt=prompt)

@@ -1,0 +1,146 @@
+"""A few numbers for each entry and turn. Folding, selection and splitting work on these, not on text."""
+
+from array import array
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest as hash64
+
+from eagle_train.records import Message
+from eagle_train.traffic.entry import Entry, File, Place
+from eagle_train.traffic.rendered import reply_starts
+from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.values import encode
+
+Hashes = NDArray[np.uint64]
+Numbers = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+_ENTRY = np.dtype(
+    [(name, np.uint64) for name in ("file", "line", "session", "label", "identity", "turns", "replied")]
+)
+_TURN = np.dtype([(name, np.uint64) for name in ("history", "request")])
+_SIZE = np.dtype([(name, np.uint32) for name in ("end", "characters", "wanted")])
+_ROLE_SEEDS = {"system": 1, "user": 2, "tool": 3, "assistant": 4}
+
+
+def rendered_prompt(entry: Entry, end: int, last: bool) -> str | list[int] | None:
+    """The logged prompt of the turn that follows `end` messages."""
+    if last or not isinstance(entry.rendered, str):
+        return entry.rendered
+    earlier = sum(message["role"] == "assistant" for message in entry.messages[:end])
+    return entry.rendered[: reply_starts(entry.rendered)[earlier]]
+
+
+def kept_reply(entry: Entry, end: int, last: bool, keep: bool | str) -> Message | None:
+    if not keep or end == len(entry.messages) or not (keep is True or fnmatchcase(entry.model or "", keep)):
+        return None
+    if entry.rendered is None:
+        return entry.messages[end]
+    return {"role": "assistant", "content": entry.rendered_reply} if last and entry.rendered_reply else None
+
+
+def _gist(message: Message) -> bytes:
+    """What stays the same when a client sends a reply back: not its reasoning, spacing or call ids."""
+    text: bytes = message["content"].rpartition("</think>")[2].strip().encode()
+    if "tool_calls" in message:
+        return text + encode([call["function"] for call in message["tool_calls"]])
+    return text
+
+
+@dataclass(frozen=True)
+class Index:
+    entries: NDArray[np.void]
+    """`session` and `label` are hashes, or 0. `identity` hashes the last request, without its reply."""
+    history: Hashes
+    """For each turn, the conversation up to it. Equal in each request that repeats that history."""
+    request: Hashes
+    """For each turn, all that decides the reply. Equal exactly where the requests' keys are."""
+    end: NDArray[np.uint32]
+    characters: NDArray[np.uint32]
+    wanted: Mask
+    entry: Numbers
+    """For each turn, its entry."""
+    last: Numbers
+    """For each entry, its last turn: the request that was logged."""
+    files: list[File]
+
+    def place(self, entry: int) -> Place:
+        return Place(self.files[self.entries["file"][entry]], int(self.entries["line"][entry]))
+
+
+class Indexer:
+    def __init__(self, keep_replies: bool | str) -> None:
+        self._keep = keep_replies
+        self._entries, self._turns, self._sizes = array("Q"), array("Q"), array("I")
+        self._files: dict[File, int] = {}
+
+    def add(self, entry: Entry, place: Place) -> None:
+        ends = entry.turns()
+        if entry.context_only:
+            while ends and ends[-1] in entry.context_only:
+                del entry.messages[ends.pop() :]
+        messages = entry.messages
+        if not ends:
+            raise Unusable("no_turn")
+
+        turns: list[int] = []
+        sizes: list[int] = []
+        excluded = set(entry.context_only)
+        exact = hash64(encode((entry.tools, entry.template_kwargs, entry.sampling)))
+        history = characters = start = asked = 0
+        for end in ends:
+            for message in messages[start:end]:
+                role, content = message["role"], message["content"]
+                gist = _gist(message) if role == "assistant" else content.encode()
+                history = hash64(gist, history ^ _ROLE_SEEDS[role])
+                exact = hash64(
+                    gist if len(message) == 2 and role != "assistant" else encode(message),
+                    exact ^ _ROLE_SEEDS[role],
+                )
+                characters += len(content)
+                asked = asked or (role != "system" and bool(content) and not content.isspace())
+            start, last = end, end == ends[-1]
+            request = identity = exact
+            if entry.rendered is not None:
+                as_sent = encode((rendered_prompt(entry, end, last), entry.sampling))
+                request = identity = hash64(as_sent)
+            if self._keep and (reply := kept_reply(entry, end, last, self._keep)):
+                request = hash64(encode(reply), request)
+            turns += history, request
+            sizes += end, min(characters, 2**32 - 1), end not in excluded
+        if not asked:
+            raise Unusable("no_turn")
+        encode(messages[start:])  # Fails here, where the row can be named, if it could not be written later.
+
+        self._turns.extend(turns)
+        self._sizes.extend(sizes)
+        self._entries.extend(
+            (
+                self._files.setdefault(place.file, len(self._files)),
+                place.line,
+                hash64(entry.session.encode()) if entry.session else 0,
+                hash64(entry.label.encode()) if entry.label else 0,
+                identity,
+                len(ends),
+                start < len(messages),
+            )
+        )
+
+    def finish(self) -> Index:
+        entries = np.frombuffer(self._entries, _ENTRY)
+        turns, sizes = np.frombuffer(self._turns, _TURN), np.frombuffer(self._sizes, _SIZE)
+        counts = entries["turns"].astype(np.intp)
+        return Index(
+            entries,
+            turns["history"],
+            turns["request"],
+            sizes["end"],
+            sizes["characters"],
+            sizes["wanted"] > 0,
+            np.repeat(np.arange(len(entries)), counts),
+            np.cumsum(counts) - 1,
+            list(self._files),
+        )

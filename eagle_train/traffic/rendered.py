@@ -1,0 +1,130 @@
+"""Prompts that were logged after templating.
+
+They are replayed as logged. Reading them back into messages serves only to fold and to show them.
+"""
+
+import re
+
+from eagle_train.records import Message
+from eagle_train.traffic.entry import Entry
+from eagle_train.traffic.messages import ROLES, assistant, read_tools, tool_call, tool_result
+from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.values import nested_or_text
+
+_OPENERS = re.compile(
+    "|".join(
+        (
+            r"<\|im_start\|>(\w+)(?:\n|<\|im_sep\|>)",  # ChatML, Phi-4
+            r"<\|(?:start_header_id|header_start)\|>(\w+)<\|(?:end_header_id|header_end)\|>\n{0,2}",  # Llama
+            r"(?:<start_of_turn>|<\|turn>)(\w+)\n",  # Gemma
+            r"<\|im_\w+\|>(\w+)<\|im_middle\|>",  # Kimi
+            r"<\|start\|>(\w+)(?:<\|message\|>)?",  # gpt-oss
+            r"<\|start_of_role\|>(\w+)<\|end_of_role\|>",  # Granite
+            r"<[|｜]((?i:system|user|assistant|observation))[|｜]>\n?",  # DeepSeek, GLM, Phi-3
+            r"\[(/?INST)\]",  # Mistral
+        )
+    )
+)
+_CLOSER = re.compile(
+    r"(?:<[|｜][^<>\s]{0,20}(?:end|eo[tm]|return)[^<>\s]{0,20}[|｜]>|<end_of_turn>|<turn\|>|</s>)\s*\Z"
+)
+_MEDIA = re.compile(r"<\|(?:image|image_pad|video_pad|vision_start|audio_pad)\|>|<start_of_image>")
+_TAGGED = {tag: (f"<{tag}>", f"</{tag}>") for tag in ("think", "tools", "tool_call", "tool_response")}
+
+
+def _role(opener: re.Match[str]) -> str:
+    name = opener[opener.lastindex or 0].lower()
+    return {"inst": "user", "/inst": "assistant"}.get(name) or ROLES.get(name, "tool")
+
+
+def is_rendered(text: str) -> bool:
+    """Whether `text` has a user's turn and an assistant's. A question that only mentions a token has not."""
+    first = _OPENERS.search(text)
+    if first is None or not (first.start() == 0 or text.lstrip().startswith(("<", "["))):
+        return False
+    return {"user", "assistant"} <= {_role(opener) for opener in _OPENERS.finditer(text)}
+
+
+def is_cut(prompt: str) -> bool:
+    """Whether a templated prompt stops before the assistant's turn opens."""
+    openers = list(_OPENERS.finditer(prompt))
+    return bool(openers) and _role(openers[-1]) != "assistant"
+
+
+def reply_starts(text: str) -> list[int]:
+    """Where the text of each assistant message begins."""
+    return [opener.end() for opener in _OPENERS.finditer(text) if _role(opener) == "assistant"]
+
+
+def _unclosed(body: str) -> str:
+    return body[:-80] + _CLOSER.sub("", body[-80:])
+
+
+def _take(tag: str, text: str) -> tuple[list[str], str]:
+    """The contents of each `tag` element, and the text around them."""
+    opening, closing = _TAGGED[tag]
+    before, *pieces = text.split(opening)
+    if not pieces:
+        return [], text
+    split = [piece.partition(closing) for piece in pieces]
+    return [inside.strip() for inside, _, _ in split], (
+        before + "".join(rest for _, _, rest in split)
+    ).strip()
+
+
+def read_reply(text: str) -> Message:
+    thoughts, text = _take("think", text)
+    blocks, rest = _take("tool_call", text)
+    calls = [nested_or_text(block) for block in blocks]
+    if not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
+        return assistant(text, "".join(thoughts))
+    return assistant(
+        rest, "".join(thoughts), [tool_call(call["name"], call.get("arguments")) for call in calls]
+    )
+
+
+def _add_turn(entry: Entry, role: str, body: str) -> None:
+    if role == "assistant":
+        entry.messages.append(read_reply(body))
+        return
+    if role == "system":
+        blocks, body = _take("tools", body)
+        tools = [nested_or_text(line) for block in blocks for line in block.splitlines()]
+        entry.tools = entry.tools or read_tools([tool for tool in tools if isinstance(tool, dict)])
+    results, body = _take("tool_response", body)
+    entry.messages += map(tool_result, results)
+    if body or (role != "system" and not results):
+        entry.messages.append(tool_result(body) if role == "tool" else {"role": role, "content": body})
+
+
+def from_rendered(prompt: str | list[int], reply: str | None) -> Entry:
+    entry = Entry([], rendered=prompt, rendered_reply=reply or None)
+    if isinstance(prompt, list):
+        if not prompt or not all(type(token) is int and token >= 0 for token in prompt):
+            raise Unusable("bad_shape")
+        _add_turn(entry, "user", " ".join(map(str, prompt)))
+    elif _MEDIA.search(prompt):
+        raise Unusable("images")
+    elif is_rendered(prompt):
+        openers = list(_OPENERS.finditer(prompt))
+        for opener, end in zip(
+            openers, [*(later.start() for later in openers[1:]), len(prompt)], strict=True
+        ):
+            if end < len(prompt) or _role(opener) != "assistant":
+                _add_turn(entry, _role(opener), _unclosed(prompt[opener.end() : end]))
+    else:
+        _add_turn(entry, "user", prompt)
+    if reply:
+        entry.messages.append(read_reply(reply))
+    return entry
+
+
+def from_text(text: str, reply: str | None = None) -> Entry:
+    """A prompt that is either a user's words or already rendered, perhaps with its last reply."""
+    if not is_rendered(text):
+        return Entry([{"role": "user", "content": text}, *([assistant(reply)] if reply else [])])
+    start = reply_starts(text)[-1]
+    last = _unclosed(text[start:])
+    if not reply and not is_cut(text) and last != text[start:]:
+        return from_rendered(text[:start], last)
+    return from_rendered(text, reply)

@@ -1,0 +1,94 @@
+"""Threads as OpenAI chat rows, and back. Reading the rows again gives the same requests."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from eagle_train.records import Message
+from eagle_train.traffic.bodies import from_body, with_settings
+from eagle_train.traffic.entry import Entry, Row
+from eagle_train.traffic.rendered import from_rendered
+from eagle_train.traffic.values import nested
+
+EARLIER = "earlier_requests"
+"""How the thread's earlier requests differed from its last, where any did."""
+
+
+def _as_sent(message: Message) -> Message:
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "content": message["content"] or None, "tool_calls": calls}
+
+
+def _row(entry: Entry) -> Row:
+    messages = [_as_sent(message) if "tool_calls" in message else message for message in entry.messages]
+    for position in entry.context_only:
+        if position < len(messages):
+            messages[position] = {**messages[position], "weight": 0}
+    row: Row = {"messages": messages, **entry.sampling}
+    for name, value in (
+        ("tools", entry.tools),
+        ("chat_template_kwargs", entry.template_kwargs),
+        ("model", entry.model),
+        ("rendered_prompt", entry.rendered),
+        ("rendered_reply", entry.rendered_reply),
+    ):
+        if value:
+            row[name] = value
+    return row
+
+
+def _difference(row: Row, last: Row) -> Row:
+    """`row` as changes to `last`. A number in place of messages stands for that many of `last`'s."""
+    changes: Row = {name: row.get(name) for name in last | row if row.get(name) != last.get(name)}
+    messages = row["messages"]
+    if messages == last["messages"][: len(messages)]:
+        changes["messages"] = len(messages)
+    elif messages[:-1] == last["messages"][: len(messages) - 1]:
+        changes |= {"messages": len(messages) - 1, "then": messages[-1]}
+    return changes
+
+
+def to_row(name: str, last: Entry, earlier: list[Entry]) -> Row:
+    names: Row = {"id": name, "session_id": name} if last.session else {"id": name}
+    if not earlier:
+        return names | _row(last)
+    logged = {entry.turns()[-1] for entry in earlier}
+    unlearned = set(last.context_only) - logged
+
+    def plain_row(entry: Entry) -> Row:
+        return _row(replace(entry, context_only=tuple(unlearned.intersection(entry.context_only))))
+
+    row = plain_row(last)
+    changes = [_difference(plain_row(entry), row) for entry in earlier]
+    return (
+        names
+        | row
+        | (
+            {EARLIER: changes}
+            if any(
+                change.keys() != {"messages"} or isinstance(change["messages"], list) for change in changes
+            )
+            else {}
+        )
+    )
+
+
+def _entry(row: Row, response: Any) -> Entry:
+    if row.get("rendered_prompt"):
+        return with_settings(from_rendered(row["rendered_prompt"], row.get("rendered_reply")), row)
+    return from_body(row, response)
+
+
+def from_row(row: Row, response: Any = None) -> list[Entry]:
+    entries = []
+    for change in nested(row.get(EARLIER)) or ():
+        earlier = row | change
+        if isinstance(change["messages"], int):
+            earlier["messages"] = nested(row["messages"])[: change["messages"]]
+            earlier["messages"] += [change["then"]] if change.get("then") else []
+        entries.append(_entry(earlier, None))
+    entries.append(_entry(row, response))
+    return entries

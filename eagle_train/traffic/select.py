@@ -1,0 +1,88 @@
+"""Choose the conversations and the turns to use, and put them in order."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle_train.progress import log
+from eagle_train.recipe.traffic import TrafficSettings
+from eagle_train.traffic.arrays import best, find, rank, scramble
+from eagle_train.traffic.entry import File
+from eagle_train.traffic.fold import Folded
+from eagle_train.traffic.index import Index, Mask, Numbers
+from eagle_train.traffic.split import TRAIN, UNUSED, assign
+
+
+@dataclass(frozen=True)
+class Selection:
+    split: Numbers
+    """For each conversation, a position in `SPLITS`, or `UNUSED`."""
+    turns: Numbers
+    """The turns to answer, by conversation, thread and position."""
+
+
+def _matches(pattern: str, file: File) -> bool:
+    names = file.source, file.name, PurePath(file.source).name, PurePath(file.name).name
+    return PurePath(pattern) == PurePath(file.source) or any(
+        name == pattern or fnmatchcase(name, pattern) for name in names
+    )
+
+
+def file_weights(files: list[File], weights: dict[str, float]) -> NDArray[np.float64]:
+    """The first pattern that matches a file decides."""
+    for pattern in weights:
+        if not any(_matches(pattern, file) for file in files):
+            log.warning("traffic.weights names %s, which matches none of the traffic.", pattern)
+    return np.array(
+        [
+            next((weight for pattern, weight in weights.items() if _matches(pattern, file)), 1.0)
+            for file in files
+        ]
+    )
+
+
+def _sample(index: Index, folded: Folded, limit: int | None) -> Mask:
+    """A random sample in which each source has its share. A larger limit extends a smaller one."""
+    chosen = np.ones(len(folded.head), bool)
+    if limit is not None and limit < len(chosen):
+        sources = np.unique([file.source for file in index.files], return_inverse=True)[1]
+        source = sources[index.entries["file"][folded.head]]
+        draw = scramble(folded.identity, 4)
+        position = (rank(source, draw) + 0.5) / np.bincount(source)[source]
+        chosen[np.lexsort((draw, position))[limit:]] = False
+    return chosen
+
+
+def _unshared(index: Index, folded: Folded, split: Numbers) -> Numbers:
+    """The turns of the chosen conversations, less held-out ones whose history an earlier split has."""
+    turn_split = split[folded.conversation[index.entry[folded.turns]]]
+    kept = turn_split != UNUSED
+    for name in range(TRAIN + 1, split.max() + 1):
+        before = np.sort(index.history[folded.turns[kept & (turn_split < name)]])
+        held = np.flatnonzero(turn_split == name)
+        kept[held] = find(before, index.history[folded.turns[held]]) < 0
+    return folded.turns[kept]
+
+
+def select(index: Index, folded: Folded, settings: TrafficSettings, *, hold_out: bool) -> Selection:
+    chosen = _sample(index, folded, settings.limit)
+    split = assign(index, folded, chosen, settings) if hold_out else np.where(chosen, TRAIN, UNUSED)
+
+    turns = _unshared(index, folded, split)
+    entry = index.entry[turns]
+    turns = turns[
+        best(index.request[turns], index.last[entry] != turns, folded.identity[folded.conversation[entry]])
+    ]
+    if settings.max_turns:
+        conversation = folded.conversation[index.entry[turns]]
+        turns = turns[rank(conversation, scramble(index.request[turns], 5)) < settings.max_turns]
+
+    turns.sort()
+    entry, end = index.entry[turns], index.end[turns]
+    thread = folded.thread[entry]
+    opens = np.full(len(folded.thread), 2**32 - 1, np.uint32)
+    np.minimum.at(opens, thread, end)
+    return Selection(split, turns[np.lexsort((end, thread, opens[thread], folded.conversation[entry]))])

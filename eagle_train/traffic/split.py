@@ -1,0 +1,64 @@
+"""Hold conversations out for validation and test, by a hash of how each one opens."""
+
+import numpy as np
+
+from eagle_train.errors import InputError
+from eagle_train.recipe.traffic import TrafficSettings
+from eagle_train.records import Split
+from eagle_train.traffic.arrays import copies, scramble, starts
+from eagle_train.traffic.fold import Folded
+from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
+
+SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+UNUSED = -1
+
+
+def _openings(index: Index, folded: Folded) -> Hashes:
+    """For each conversation, its history at the first turn that is not a stock opening such as "Hi"."""
+    turns = np.flatnonzero((folded.thread == np.arange(len(folded.thread)))[index.entry])
+    threads = np.count_nonzero(starts(index.entry[turns]))
+    rare = copies(index.history[turns]) <= min(threads / 2, max(16, threads / 50))
+    turns = turns[rare | (index.last[index.entry[turns]] == turns)]
+    turns = turns[starts(index.entry[turns])]
+
+    conversation, opening = folded.conversation[index.entry[turns]], index.history[turns]
+    openings = np.empty(len(folded.head), np.uint64)
+    openings[conversation] = opening
+    # A session that starts afresh, as after compaction, has several openings: its id stands for them.
+    several = conversation[openings[conversation] != opening]
+    openings[several] = folded.identity[several]
+    return openings
+
+
+def _hold(split: Numbers, name: int, order: Numbers, draw: Hashes, settings: TrafficSettings) -> None:
+    """Give `name` the conversations that come first in `order`, in whole groups of one opening."""
+    ordered = draw[order]
+    bound = max(np.uint64(settings.held_out_share * 2**64), ordered[0])
+    groups = np.flatnonzero(starts(ordered))
+    # Leave an opening for each split that is still to be filled.
+    spare = groups[len(groups) - name]
+    count = min(np.count_nonzero(ordered <= bound), spare, settings.held_out_cap)
+    whole = groups[groups <= count][-1]
+    if not whole:
+        split[order[: groups[1]]] = UNUSED
+    split[order[: whole or count]] = name
+
+
+def assign(index: Index, folded: Folded, chosen: Mask, settings: TrafficSettings) -> Numbers:
+    """Each conversation's split."""
+    openings = _openings(index, folded)
+    if len(np.unique(openings[chosen])) < len(SPLITS):
+        openings = index.history[index.last[folded.head]]
+    if (distinct := len(np.unique(openings[chosen]))) < len(SPLITS):
+        raise InputError(
+            f"Training, validation and test need three distinct conversations, and there are {distinct}",
+            "Raise --limit." if settings.limit and settings.limit < len(chosen) else "Add more traffic.",
+        )
+    split = np.where(chosen, TRAIN, UNUSED)
+    draw = scramble(openings, 3)
+    # The two splits take opposite ends of the range, so that neither moves when the share changes.
+    for name, end in ((TEST, draw), (VALIDATION, ~draw)):
+        free = np.flatnonzero(split == TRAIN)
+        _hold(split, name, free[np.lexsort((folded.identity[free], end[free]))], end, settings)
+    return split

@@ -1,0 +1,40 @@
+"""What was found in the traffic, in numbers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle_train.traffic.fold import Folded
+from eagle_train.traffic.index import Index
+from eagle_train.traffic.select import Selection
+from eagle_train.traffic.split import SPLITS, UNUSED
+
+
+def _spread(values: NDArray[Any]) -> dict[str, int]:
+    median, high, most = np.percentile(values, [50, 95, 100], method="nearest")
+    return {"median": int(median), "p95": int(high), "max": int(most)}
+
+
+def summarise(index: Index, folded: Folded, selection: Selection) -> dict[str, Any]:
+    used = selection.split != UNUSED
+    turns = np.bincount(folded.conversation[index.entry[selection.turns]], minlength=len(used))
+
+    def size(members: NDArray[np.bool_]) -> dict[str, int]:
+        return {"conversations": int(members.sum()), "requests": int(turns[members].sum())}
+
+    names, sources = np.unique([file.source for file in index.files], return_inverse=True)
+    source = sources[index.entries["file"][folded.head]]
+    conversations = np.bincount(source[used], minlength=len(names))
+    requests = np.bincount(source, turns, minlength=len(names))
+    return {
+        **size(used),
+        "conversations_found": len(used),
+        "splits": {name: size(selection.split == number) for number, name in enumerate(SPLITS)},
+        "sources": {
+            str(name): {"conversations": int(conversations[number]), "requests": int(requests[number])}
+            for number, name in enumerate(names)
+        },
+        "turns_per_conversation": _spread(turns[used]),
+        "prompt_characters": _spread(index.characters[selection.turns]),
+    }

@@ -1,0 +1,132 @@
+"""JSON and Python literals as logs hold them. Literals are parsed, never evaluated."""
+
+import ast
+import json
+import re
+import warnings
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from eagle_train.traffic.entry import Row
+from eagle_train.traffic.skips import Unusable
+
+UNDECODABLE = "\udcff"
+"""Stands for bytes that were not valid in the file's encoding."""
+MAX_LITERAL_CHARACTERS = 4 * 2**20
+"""Python's parser needs hundreds of bytes for each item of a list."""
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LONG_INTEGER = re.compile(r"\d{19}")
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's types alone, with lone surrogates, which tokenizers refuse, replaced."""
+    if isinstance(value, str):
+        if value.isascii() or not _SURROGATE.search(value):
+            return value
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {plain(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if isinstance(value, int | float) else None
+
+
+def syntax_tree(text: str) -> ast.expr:
+    if len(text) > MAX_LITERAL_CHARACTERS:
+        raise Unusable("malformed")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They would quote the text.
+            return ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
+        raise Unusable("malformed") from None
+
+
+def literal(source: str | ast.expr) -> Any:
+    try:
+        return plain(ast.literal_eval(syntax_tree(source) if isinstance(source, str) else source))
+    except (ValueError, TypeError):
+        raise Unusable("malformed") from None
+
+
+def logged_object(node: ast.expr) -> Any:
+    """A repr such as `Params(n=1, kind=<x>)` as a dict. What is not a literal becomes None."""
+    if isinstance(node, ast.Call):
+        return {item.arg: logged_object(item.value) for item in node.keywords}
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {str(logged_object(key)): logged_object(value) for key, value in pairs if key}
+    if isinstance(node, ast.List | ast.Tuple):
+        return [logged_object(item) for item in node.elts]
+    try:
+        return literal(node)
+    except Unusable:
+        return None
+
+
+def _lenient(text: str) -> Any:
+    if UNDECODABLE in text:
+        raise Unusable("not_utf8")
+    try:
+        return plain(json.loads(text, strict=False))
+    except RecursionError:
+        raise Unusable("too_deep") from None
+    except ValueError:
+        return literal(text)
+
+
+def parse(text: str) -> Any:
+    """JSON, with what Python writes in its place: NaN, lone surrogates, or a repr."""
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return _lenient(text)
+
+
+def parse_exactly(text: str) -> Any:
+    """As `parse`, which is faster but rounds integers of more than 64 bits."""
+    return _lenient(text) if _LONG_INTEGER.search(text) else parse(text)
+
+
+def nested(value: Any) -> Any:
+    """A field that should hold a list or an object, which tables and exports store as a string."""
+    if isinstance(value, str):
+        return parse(value) if value.strip() else None
+    return value
+
+
+def nested_or_text(value: Any) -> Any:
+    """A field that holds either plain text or, perhaps in a string, a list or an object."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        try:
+            parsed = parse(value)
+        except Unusable:
+            return value
+        return parsed if isinstance(parsed, list | dict) else value
+    return value
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError as error:
+        if "Recursion" in str(error):
+            raise Unusable("too_deep") from None
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+@lru_cache(maxsize=4096)
+def field_name(name: str) -> str:
+    """One spelling for `sessionId`, `Session ID` and `session_id`."""
+    return _WORD_BREAK.sub("_", name.strip(" \t\ufeff\xa0")).lower()
+
+
+def with_field_names(row: Row) -> Row:
+    return {field_name(name): value for name, value in row.items()}
+
+
+def identifier(value: Any) -> str | None:
+    return str(value).strip() or None if isinstance(value, str | int | float) else None
