@@ -48,9 +48,18 @@ def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
         remove(partial)
 
 
-def write_json(path: Path, value: Any) -> None:
+def link_or_copy(source: Path, path: Path) -> None:
+    """For files that are replaced but never changed in place."""
+    try:
+        path.hardlink_to(source)
+    except OSError:
+        with atomic(path) as partial:
+            shutil.copyfile(source, partial)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     with atomic(path) as partial:
-        partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path, fix: str) -> dict[str, Any]:

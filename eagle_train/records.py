@@ -39,6 +39,14 @@ class Sampling:
     stop: tuple[str, ...] | None = None
     seed: int | None = None
 
+    @property
+    def plain_greedy(self) -> bool:
+        """The next token is simply the top logit."""
+        penalised = (
+            self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1.0)
+        )
+        return not self.temperature and not penalised
+
     def given(self) -> dict[str, Any]:
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
 
@@ -115,8 +123,8 @@ class Features:
     tokens: Tensor
     """[T] int64."""
     prompt_length: int
-    aux: Tensor
-    """[T - 1, A * Ht], the aux layers side by side in ascending order."""
+    aux: tuple[Tensor, ...]
+    """[T - 1, A * Ht] in consecutive pieces, the aux layers side by side in ascending order."""
     top_ids: Tensor
     """[G, K] int64, likeliest first. K is 1 beside a final state."""
     top_logprobs: Tensor
@@ -125,6 +133,20 @@ class Features:
     """[G, Ht], after the final norm."""
     log_norm: Tensor | None = None
     """[G] float32, the log-sum-exp of the logits over the whole vocabulary."""
+
+    def aux_rows(self, start: int, stop: int) -> list[Tensor]:
+        """The pieces of `aux`, cut to a range of positions."""
+        pieces = []
+        for piece in self.aux:
+            pieces.append(piece[max(start, 0) : max(stop, 0)])
+            start, stop = start - len(piece), stop - len(piece)
+        return pieces
+
+
+def common_prefix(a: Tensor, b: Tensor) -> int:
+    """How many leading tokens two sequences share."""
+    length = min(len(a), len(b))
+    return int((a[:length] == b[:length]).cumprod(0).sum())
 
 
 @dataclass(frozen=True)

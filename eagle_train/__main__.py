@@ -1,0 +1,3 @@
+from eagle_train.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Measure a head, and check it."""

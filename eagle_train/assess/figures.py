@@ -1,0 +1,52 @@
+"""Acceptance figures from scored replies."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from eagle_train.head.acceptance import Acceptance
+from eagle_train.records import Finding
+from eagle_train.training.scoring import Scored, total
+
+LOW_FIRST_DRAFT = 0.4
+"""Below this share of first drafts accepted, speculation seldom pays for itself."""
+
+
+def _by_size(rounds: Iterable[tuple[int, int]], smallest: int, k: int) -> list[dict[str, Any]]:
+    """Group (size, accepted) pairs into buckets that double."""
+    buckets = defaultdict(list)
+    for size, accepted in rounds:
+        buckets[max(smallest, 1 << (size - 1).bit_length())].append(accepted)
+    return [
+        {"up_to": bound, "rounds": len(counts), "acceptance_length": Acceptance.of(counts, k).length}
+        for bound, counts in sorted(buckets.items())
+    ]
+
+
+def figures(scores: Sequence[Scored], k: int) -> dict[str, Any]:
+    by_context, by_position = [], []
+    for scored in scores:
+        position = 1
+        for accepted in scored.rounds:
+            by_context.append((scored.prompt_tokens + position, accepted))
+            by_position.append((position, accepted))
+            position += accepted + 1
+    return total(scores, k).figures() | {
+        "replies": len(scores),
+        "by_context": _by_size(by_context, 256, k),
+        "by_reply_position": _by_size(by_position, 16, k),
+    }
+
+
+def acceptance_findings(scores: Sequence[Scored], k: int, trained_context: int | None) -> list[Finding]:
+    findings = []
+    first = total(scores, k).figures()["per_position"][0]
+    if first < LOW_FIRST_DRAFT:
+        message = f"Only {first:.0%} of first drafts are accepted."
+        findings.append(Finding("low_acceptance", "warning", message, "Train on more of this traffic."))
+    if trained_context and (longer := sum(scored.prompt_tokens > trained_context for scored in scores)):
+        message = f"{longer:,} of {len(scores):,} prompts are longer than any training sample ({trained_context:,} tokens)."
+        findings.append(
+            Finding("long_context", "warning", message, "Add long requests to the training traffic.")
+        )
+    return findings

@@ -1,0 +1,1 @@
+"""Head folders: the flat and speculators layouts, and what each engine makes of them."""

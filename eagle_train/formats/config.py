@@ -1,0 +1,78 @@
+"""A head folder's `config.json`, in either layout."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from eagle_train.errors import InputError
+from eagle_train.files import check_version
+from eagle_train.formats import flat, speculators
+from eagle_train.head.spec import HeadSpec
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec
+
+HEAD_VERSION = 1
+Layout = Literal["flat", "speculators"]
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    spec: HeadSpec
+    target: str
+    """The target's name, or "" if it is not known."""
+    target_architecture: str
+    trained_context: int | None = None
+    """The longest sample in training, where that is known."""
+
+    @classmethod
+    def for_target(
+        cls, spec: HeadSpec, target: TargetSpec, trained_context: int | None = None
+    ) -> "HeadConfig":
+        return cls(spec, target.repository.name, target.architecture, trained_context)
+
+    def as_json(self, layout: Layout = "flat") -> dict[str, Any]:
+        config = flat.write_config(self.spec, self.target_architecture)
+        if layout == "speculators":
+            if not self.target:
+                raise InputError(
+                    "The speculators layout names the target, and this head does not", "Pass --target."
+                )
+            config = speculators.from_flat(config, self.target, self.target_architecture)
+        notes = {
+            "target": self.target,
+            "target_architecture": self.target_architecture,
+            "trained_context": self.trained_context,
+        }
+        return config | {"eagle_train": {"version": HEAD_VERSION, **notes}}
+
+
+def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfig:
+    """With a target, also check that the head fits it."""
+    repository = Repository.at(source)
+    config, where = repository.json("config.json"), f"The head {repository}"
+    flat.refuse_other_drafts(config, where)
+    notes = config.get("eagle_train") or {"version": HEAD_VERSION}
+    check_version(repository.require("config.json"), notes.get("version"), HEAD_VERSION)
+    name, architecture = notes.get("target", ""), notes.get("target_architecture", "")
+    if speculators.is_speculators(config):
+        (name, architecture), config = speculators.verifier(config), speculators.to_flat(config)
+    spec = flat.read_config(config, target, where)
+    if target is None:
+        return HeadConfig(spec, name, architecture, notes.get("trained_context"))
+    check_fit(spec, target, where)
+    return HeadConfig.for_target(spec, target, notes.get("trained_context"))
+
+
+def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:
+    if (spec.target_hidden_size, spec.vocab_size) != (target.hidden_size, target.vocab_size):
+        raise InputError(
+            f"{where} is for a target of width {spec.target_hidden_size} with {spec.vocab_size} tokens, "
+            f"and {target.repository} has width {target.hidden_size} and {target.vocab_size} tokens",
+            "Use a head that was made for this target.",
+        )
+    layers, last = spec.aux_layers, target.num_hidden_layers - 1
+    if len(set(layers)) < len(layers) or layers[0] < 1 or layers[-1] > last:
+        raise InputError(
+            f"{where} takes the aux layers {list(layers)}, and {target.repository} offers 1 to {last}",
+            "Use distinct layers in that range (head.aux_layers), or a head that was made for this target.",
+        )

@@ -1,0 +1,158 @@
+"""The EAGLE-3 head. Training, evaluation and the runtime all run this module; parameters bear export names.
+
+The target's state at position t and the token at t + 1 enter at position t, and predict the token at t + 2.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
+
+from eagle_train.head.attention import build_attention
+from eagle_train.head.spec import HeadSpec
+
+CONTEXT_CHUNK = 8192
+"""Above this many rows, a one-layer head projects its context in chunks and recomputes them for gradients."""
+
+
+class Memory(Protocol):
+    """One layer's keys and values. The trainer and the runtime differ only in this."""
+
+    def add(self, keys: Tensor, values: Tensor) -> None: ...
+
+    def attend(self, queries: Tensor) -> Tensor: ...
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: HeadSpec) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(spec.intermediate_size, spec.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: HeadSpec, first: bool) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps) if first else None
+        self.self_attn = build_attention(spec, spec.hidden_size * (2 if first else 1))
+        self.post_attention_layernorm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.mlp = MLP(spec)
+        self.norm_before_residual = spec.norm_before_residual
+
+    def prepare(self, embeds: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input, and the residual stream."""
+        if self.hidden_norm is None:
+            return self.input_layernorm(hidden), hidden
+        normed = self.hidden_norm(hidden)
+        return torch.cat(
+            [self.input_layernorm(embeds), normed], -1
+        ), normed if self.norm_before_residual else hidden
+
+    def finish(self, x: Tensor, residual: Tensor, positions: Tensor, memory: Memory) -> Tensor:
+        attended = memory.attend(self.self_attn.queries(x, positions))
+        residual = residual + self.self_attn.o_proj(attended.flatten(1).to(x.dtype))
+        return residual + self.mlp(self.post_attention_layernorm(residual))
+
+
+class Head(nn.Module):
+    embedding: Tensor
+    """[V, H], frozen: SGLang would swap in the target's anyway."""
+    draft_ids: Tensor
+    """[Vd] the target id of each output row."""
+
+    def __init__(self, spec: HeadSpec, embedding: Tensor, draft_ids: Tensor) -> None:
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("embedding", embedding, persistent=False)
+        self.register_buffer("draft_ids", draft_ids, persistent=False)
+        self.input_norm = nn.RMSNorm(spec.aux_width, spec.rms_norm_eps) if spec.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(
+            nn.RMSNorm(spec.target_hidden_size, spec.rms_norm_eps) for _ in spec.aux_layers if spec.fc_norm
+        )
+        self.fc = nn.Linear(spec.aux_width, spec.hidden_size, bias=False)
+        self.stack = [Layer(spec, first=index == 0) for index in range(spec.num_hidden_layers)]
+        self.layers = nn.ModuleList(self.stack)
+        self.norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.lm_head = nn.Linear(spec.hidden_size, spec.draft_vocab_size, bias=False)
+
+    def start(
+        self, tokens: Tensor, aux: Tensor, positions: Tensor, memories: Sequence[Memory], keep: Tensor
+    ) -> Tensor:
+        """Step 0 on the target's states. Returns the residual stream of the rows in `keep`.
+
+        In the last layer, the other rows give only their keys and values.
+        """
+        if len(self.stack) > 1 or len(tokens) <= CONTEXT_CHUNK:
+            return self._run(tokens, self._fuse(aux), positions, memories, keep)
+        chunks = zip(*(x.split(CONTEXT_CHUNK) for x in (tokens, aux, positions)), strict=True)
+        keys, values = zip(
+            *(checkpoint(self._entries, *chunk, use_reentrant=False) for chunk in chunks), strict=True
+        )
+        memories[0].add(torch.cat(keys), torch.cat(values))
+        x, residual = self.stack[0].prepare(self._embed(tokens[keep]), self._fuse(aux[keep]))
+        return self.stack[0].finish(x, residual, positions[keep], memories[0])
+
+    def step(self, tokens: Tensor, hidden: Tensor, positions: Tensor, memories: Sequence[Memory]) -> Tensor:
+        """A later step, on the head's own state. Returns the residual stream."""
+        return self._run(tokens, hidden, positions, memories, slice(None))
+
+    def outputs(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The output layer's input, and the state for the next step."""
+        normed = self.norm(residual)
+        return normed, normed if self.spec.norm_output else residual
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding[tokens].to(self.fc.weight.dtype)
+
+    def _fuse(self, aux: Tensor) -> Tensor:
+        aux = aux.to(self.fc.weight.dtype)
+        if self.input_norm is not None:
+            aux = self.input_norm(aux)
+        if self.spec.fc_norm:
+            parts = aux.split(self.spec.target_hidden_size, -1)
+            aux = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
+        return self.fc(aux)
+
+    def _entries(self, tokens: Tensor, aux: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        x, _ = self.stack[0].prepare(self._embed(tokens), self._fuse(aux))
+        return self.stack[0].self_attn.entries(x, positions)
+
+    def _run(
+        self,
+        tokens: Tensor,
+        hidden: Tensor,
+        positions: Tensor,
+        memories: Sequence[Memory],
+        keep: Tensor | slice,
+    ) -> Tensor:
+        embeds = self._embed(tokens)
+        for layer, memory in zip(self.stack, memories, strict=True):
+            x, residual = layer.prepare(embeds, hidden)
+            memory.add(*layer.self_attn.entries(x, positions))
+            rows = keep if layer is self.stack[-1] else slice(None)
+            hidden = layer.finish(x[rows], residual[rows], positions[rows], memory)
+        return hidden
+
+
+def outline(spec: HeadSpec) -> Head:
+    """A head without storage, to read names and shapes from or to assign weights to."""
+    with torch.device("meta"):
+        return Head(spec, torch.empty(spec.vocab_size, spec.hidden_size), torch.empty(spec.draft_vocab_size))
+
+
+def assemble(spec: HeadSpec, weights: dict[str, Tensor], embedding: Tensor, draft_ids: Tensor) -> Head:
+    """A float32 head with a copy of the given weights."""
+    head = outline(spec)
+    head.load_state_dict(
+        {name: value.to(torch.float32, copy=True) for name, value in weights.items()}, assign=True
+    )
+    head.embedding, head.draft_ids = embedding, draft_ids
+    return head

@@ -1,0 +1,1 @@
+"""Each command as a function. Stages run in order, and finished ones are skipped."""

@@ -1,0 +1,132 @@
+"""The regenerate and capture stages: ask the teacher for whatever the run still lacks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+from eagle_train.errors import EagleTrainError, InputError
+from eagle_train.pipeline.options import target_of
+from eagle_train.pipeline.run import Run
+from eagle_train.pipeline.session import Session
+from eagle_train.progress import log, track
+from eagle_train.records import Features, Request, Sample, Skip
+from eagle_train.teacher.choose import open_teacher
+from eagle_train.teacher.faults import watch_faults
+from eagle_train.teacher.interface import Teacher
+
+
+class DataStages:
+    def __init__(
+        self, session: Session, requests: Callable[[], Iterable[Request]] | None, states: bool
+    ) -> None:
+        """`requests` is None when the run has only another run's rows. `states` asks for capture too."""
+        self.session, self.run = session, session.run
+        self.requests, self.states = requests, states
+        self._skips: list[Skip] = []
+
+    def _open_keys(self) -> list[str]:
+        run, server = self.run, self.session.recipe.server
+        if run.training_began:
+            # What failed before training began stays out, or the steps would change.
+            return [row.key for row in run.rows if row.key not in run.skipped]
+        retry = bool(server.urls or server.launch)
+        return [
+            row.key
+            for row in run.rows
+            if row.key not in run.skipped or (retry and not run.skipped[row.key]["permanent"])
+        ]
+
+    def _unanswered(self) -> set[str]:
+        run = self.run
+        return (
+            {key for key in self._open_keys() if key not in run.journal and key not in run.store}
+            if self.requests
+            else set()
+        )
+
+    def _uncaptured(self) -> list[str]:
+        run, failed = self.run, {skip.key for skip in self._skips}
+        keys = self._open_keys() if self.states else []
+        return [key for key in keys if key in run.journal and key not in run.store and key not in failed]
+
+    def complete(self) -> None:
+        session, unanswered = self.session, self._unanswered()
+        if unanswered or self._uncaptured():
+            if target_of(session.recipe) != session.target:
+                raise InputError(
+                    f"The config of {session.target.repository} has changed since this run began",
+                    "Use a new --out.",
+                )
+            with open_teacher(
+                session.recipe, session.tensors, session.head.aux_layers, self.run.folder, states=self.states
+            ) as teacher:
+                self.run.state["capture"] = teacher.mode
+                self.run.save()
+                self._ask(teacher, unanswered)
+        self.run.store.merge()
+        self._settle()
+
+    def _ask(self, teacher: Teacher, unanswered: set[str]) -> None:
+        if unanswered and self.requests:
+            results = teacher.generate(request for request in self.requests() if request.key in unanswered)
+            self._keep(results, "Regenerating", len(unanswered), Sample)
+        if keys := self._uncaptured():
+            self._keep(teacher.capture(map(self.run.journal.read, keys)), "Capturing", len(keys), Features)
+
+    def _keep(
+        self, results: Iterator[Sample | Features | Skip], label: str, count: int, awaited: type
+    ) -> None:
+        total = len(self.run.rows)
+        with ExitStack() as stack:
+            advance = stack.enter_context(track(label, total, "requests", total - count))
+            for result in stack.enter_context(closing(watch_faults(results, awaited))):
+                if isinstance(result, Sample):
+                    self.run.journal.add(result)
+                elif isinstance(result, Features):
+                    self.run.store.add(result)
+                else:
+                    self._skips.append(result)
+                if isinstance(result, awaited) or (
+                    isinstance(result, Skip) and (awaited is Features or result.key not in self.run.journal)
+                ):
+                    advance(1)
+
+    def _settle(self) -> None:
+        """Skips are recorded only now: a stage that stopped on a fault leaves them all to be asked again."""
+        run = self.run
+        if self._skips and not len(run.journal):
+            reason, _ = Counter(skip.reason for skip in self._skips).most_common(1)[0]
+            raise InputError(
+                f"No request gave a reply: {reason}", "Check that the traffic is for this target."
+            )
+        if self._skips and run.training_began:
+            raise EagleTrainError(
+                f"States that training needs are lost, and {self._skips[0].reason}",
+                "Run the same command again.",
+            )
+        done = run.store if self.states else run.journal
+        run.skipped = {key: why for key, why in run.skipped.items() if key not in done}
+        run.skipped |= {
+            skip.key: {"reason": skip.reason, "permanent": skip.permanent} for skip in self._skips
+        }
+        run.save()
+        for reason, count in Counter(skip.reason for skip in self._skips).items():
+            log.warning("Skipped %d requests: %s.", count, reason)
+
+
+def data_summary(run: Run) -> dict[str, Any]:
+    entries = [run.journal.entries[row.key] for row in run.rows if row.key in run.journal]
+    return {
+        "requests": dict(Counter(row.split for row in run.rows)),
+        "replies": len(entries),
+        "prompt_tokens": sum(entry.prompt_tokens for entry in entries),
+        "reply_tokens": sum(entry.reply_tokens for entry in entries),
+        "replies_cut": sum(entry.cut for entry in entries),
+        "skipped": dict(
+            Counter(run.skipped[row.key]["reason"] for row in run.rows if row.key in run.skipped)
+        ),
+        "capture": run.state.get("capture"),
+        "captured": sum(row.key in run.store for row in run.rows),
+        "stored_bytes": run.store.size(),
+    }

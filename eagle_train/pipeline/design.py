@@ -1,0 +1,118 @@
+"""Decide what the head will be, from the recipe, the target and any head to continue."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from eagle_train.errors import InputError
+from eagle_train.formats.config import check_fit, read_head_config
+from eagle_train.head.rope import RopeSpec, read_rope
+from eagle_train.head.spec import NORM_OPTIONS, GroupedSpec, HeadSpec, LatentSpec
+from eagle_train.head.vocabulary import LARGEST_AUTOMATIC
+from eagle_train.recipe.model import HeadSettings
+from eagle_train.target.spec import TargetSpec
+
+ROPE_WHERE_THE_TARGET_HAS_NONE = RopeSpec(rope_theta=1e7)
+"""The engines' heads always rotate. At this base the slowest pairs turn under 0.2 radians in a million tokens."""
+
+
+def _aux_layers(target: TargetSpec) -> tuple[int, ...]:
+    """The engines' default, or the nearest distinct layers in a very shallow target."""
+    layers = target.engine_aux_layers
+    if len(set(layers)) == 3 and layers[0] >= 2:
+        return layers
+    return tuple(range(1, target.num_hidden_layers))[-3:] or (1,)
+
+
+def _query_heads(target: TargetSpec) -> int:
+    """The engines need a count that divides the width. A power of two also suits tensor parallelism."""
+    heads = target.num_attention_heads
+    return (
+        heads
+        if target.hidden_size % heads == 0
+        else math.gcd(target.hidden_size, 1 << (heads.bit_length() - 1))
+    )
+
+
+def _attention(settings: HeadSettings, target: TargetSpec, heads: int) -> GroupedSpec | LatentSpec:
+    if settings.attention == "mla":
+        width = target.head_dim
+        return target.latent or LatentSpec(target.hidden_size // 2, 4 * width, width, width // 4 * 2, width)
+    if target.latent:
+        return GroupedSpec(math.gcd(heads, 8), 128)
+    return GroupedSpec(math.gcd(heads, target.num_key_value_heads), target.head_dim)
+
+
+def _with_rope(spec: HeadSpec, settings: HeadSettings, target: TargetSpec) -> HeadSpec:
+    if isinstance(settings.rope, dict):
+        rope = read_rope({"rope_parameters": settings.rope}, "head.rope")
+    else:
+        rope = target.rope or ROPE_WHERE_THE_TARGET_HAS_NONE
+    return replace(
+        spec,
+        rope=rope.for_latent_attention("The head") if spec.latent else rope,
+        max_position_embeddings=target.context,
+    )
+
+
+def _new(settings: HeadSettings, target: TargetSpec) -> HeadSpec:
+    size = {"auto": min(LARGEST_AUTOMATIC, target.vocab_size), "full": target.vocab_size}
+    wanted = settings.draft_vocab_size
+    heads, width = _query_heads(target), target.hidden_size
+    # A narrow `intermediate_size` is one expert's.
+    dense = target.intermediate_size if target.intermediate_size >= 2 * width else 4 * width
+    spec = HeadSpec(
+        hidden_size=width,
+        intermediate_size=settings.intermediate_size or dense,
+        num_attention_heads=heads,
+        attention=_attention(settings, target, heads),
+        rope=ROPE_WHERE_THE_TARGET_HAS_NONE,
+        max_position_embeddings=target.context,
+        vocab_size=target.vocab_size,
+        draft_vocab_size=size[wanted] if isinstance(wanted, str) else min(wanted, target.vocab_size),
+        target_hidden_size=width,
+        aux_layers=tuple(settings.aux_layers or _aux_layers(target)),
+        rms_norm_eps=target.rms_norm_eps,
+        num_hidden_layers=settings.layers or 1,
+        sliding_window=settings.sliding_window,
+        norm_before_residual=bool(settings.norm_before_residual),
+        norm_before_fc=bool(settings.norm_before_fc),
+        fc_norm=settings.fc_norm is not False,
+        norm_output=settings.norm_output is not False,
+    )
+    if spec.latent and spec.norm_before_fc:
+        raise InputError("Neither engine's MLA head has norm_before_fc", "Use head.fc_norm in its place.")
+    return _with_rope(spec, settings, target)
+
+
+def _continued(old: HeadSpec, settings: HeadSettings, target: TargetSpec) -> HeadSpec:
+    fixed: dict[str, Any] = {option: getattr(old, option) for option in (*NORM_OPTIONS, "intermediate_size")}
+    fixed |= {
+        "attention": "mla" if old.latent else "llama",
+        "layers": old.num_hidden_layers,
+        "draft_vocab_size": old.draft_vocab_size,
+    }
+    for key, value in fixed.items():
+        if getattr(settings, key) not in (None, "auto", value):
+            raise InputError(
+                f"head.{key} is {getattr(settings, key)}, and the head to continue has {value}",
+                f"Leave head.{key} unset, or train a new head without --init.",
+            )
+    layers = tuple(settings.aux_layers or old.aux_layers)
+    if len(layers) != len(old.aux_layers):
+        raise InputError(
+            f"The head to continue takes {len(old.aux_layers)} aux layers", "List as many in head.aux_layers."
+        )
+    spec = replace(old, aux_layers=layers, sliding_window=settings.sliding_window or old.sliding_window)
+    return spec if settings.rope is None else _with_rope(spec, settings, target)
+
+
+def design_head(settings: HeadSettings, target: TargetSpec) -> HeadSpec:
+    """An automatic vocabulary stands at its largest, until the replies are known."""
+    spec = (
+        _continued(read_head_config(settings.init, target).spec, settings, target)
+        if settings.init
+        else _new(settings, target)
+    )
+    check_fit(spec, target, "The head")
+    return spec

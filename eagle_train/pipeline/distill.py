@@ -1,0 +1,146 @@
+"""`distill`, and the commands that stop after one of its stages."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from eagle_train.errors import InputError
+from eagle_train.files import read_versioned
+from eagle_train.pipeline import finish
+from eagle_train.pipeline.data import DataStages, data_summary
+from eagle_train.pipeline.fit import fit, steps_of
+from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve
+from eagle_train.pipeline.prepare import prepare
+from eagle_train.pipeline.run import Row, Run, locked
+from eagle_train.pipeline.session import Session, pinned
+from eagle_train.records import Request
+from eagle_train.traffic import Traffic, open_traffic
+
+Stage = Literal["regenerate", "capture", "train", "report"]
+
+
+class _Requests:
+    """The traffic and then the replay, without forgotten conversations, and each request once."""
+
+    def __init__(self, sources: list[Traffic], forgotten: set[str]) -> None:
+        self.sources, self.forgotten = sources, forgotten
+
+    def _tagged(self) -> Iterator[tuple[Request, bool]]:
+        seen = set(self.forgotten)
+        for index, source in enumerate(self.sources):
+            for request in source.requests():
+                if request.key not in seen and request.conversation not in self.forgotten:
+                    seen.add(request.key)
+                    yield request, index > 0
+
+    def __call__(self) -> Iterator[Request]:
+        return (request for request, _ in self._tagged())
+
+    def rows(self) -> list[Row]:
+        return [Row(r.key, r.conversation, r.split, r.weight, replay) for r, replay in self._tagged()]
+
+
+def _run(
+    stage: Stage,
+    recipe: Location | None,
+    out: Location,
+    traffic: Locations,
+    replay: Locations,
+    from_run: Location | None,
+    options: Options,
+) -> dict[str, Any]:
+    folder = Path(out).expanduser().resolve()
+    source = None if from_run is None else Run.existing(from_run)
+    if source and source.folder == folder:
+        raise InputError(
+            "--from and --out name the same folder", "Give a new --out, or leave out --from to resume."
+        )
+    if not listed(traffic) and (not source or listed(replay) or options.get("limit")):
+        raise InputError(
+            "No traffic was given", "Pass --traffic PATH, or only --from RUN to train on that run's data."
+        )
+    settings = pinned(resolve(recipe, options, source and source.reusable_recipe()), source)
+
+    with ExitStack() as stack:
+        run = stack.enter_context(locked(folder))
+        session = Session.open(run, settings, source)
+        paths = [part for part in (listed(traffic), listed(replay)) if part]
+        sources = [stack.enter_context(open_traffic(part, settings.traffic, hold_out=True)) for part in paths]
+        forgotten = {*run.state["forgotten"], *(source.state["forgotten"] if source else [])}
+        requests = _Requests(sources, forgotten)
+        session.begin(source.rows if source and not sources else requests.rows())
+        summary = sources[0].summary if sources else None
+
+        if not (folder / "report.json").exists():
+            DataStages(session, requests if sources else None, states=stage != "regenerate").complete()
+        if stage in ("regenerate", "capture"):
+            return {"run": str(folder), "traffic": summary, "data": data_summary(run)}
+        if not (folder / "head").exists():
+            if not run.training_began:
+                prepare(session)
+            if steps := len(steps_of(run)):
+                fit(run)
+            finish.export_best(session, steps)
+        if stage == "train":
+            return {
+                "run": str(folder),
+                "head": str(folder / "head"),
+                "data": data_summary(run),
+                "training": finish.training_summary(session),
+            }
+        if (folder / "report.json").exists():
+            return read_versioned(folder / "report.json", finish.REPORT_VERSION)
+        return finish.report(session, summary)
+
+
+def distill(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Turn traffic into a head at `out/head`, and return the report. Calling it again resumes."""
+    return _run("report", recipe, out, traffic, replay, from_run, options)
+
+
+def regenerate(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """As `distill`, stopping once every request has its reply."""
+    return _run("regenerate", recipe, out, traffic, replay, from_run, options)
+
+
+def capture(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """As `distill`, stopping once every reply has its states."""
+    return _run("capture", recipe, out, traffic, replay, from_run, options)
+
+
+def train(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """As `distill`, stopping once the head is exported."""
+    return _run("train", recipe, out, traffic, replay, from_run, options)

@@ -1,0 +1,32 @@
+"""`export`: write any EAGLE-3 head again, in the flat or the speculators layout."""
+
+from pathlib import Path
+from typing import Any
+
+from eagle_train.errors import InputError
+from eagle_train.formats.config import Layout, read_head_config
+from eagle_train.formats.folder import read_head
+from eagle_train.pipeline.options import Location
+from eagle_train.target.spec import read_target
+
+
+def export(
+    head: Location, *, out: Location, layout: Layout = "flat", target: Location | None = None
+) -> dict[str, Any]:
+    """`target` is needed for a head that does not name its own. Only its config is read."""
+    if layout not in ("flat", "speculators"):
+        raise InputError(f"There is no layout {layout!r}", "Use flat or speculators.")
+    folder = Path(out).expanduser().resolve()
+    config = read_head_config(head, None if target is None else read_target(target))
+    if not config.target_architecture and config.spec.aux_layers[0] > 2:
+        raise InputError("How SGLang counts this head's aux layers depends on the target", "Pass --target.")
+    config.as_json(layout)
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise InputError(f"{folder} is not empty", "Choose a new --out.")
+        stored = read_head(head, None, config)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        stored.write(folder, layout)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}", "Choose another --out.") from error
+    return {"head": str(folder), "layout": layout, "aux_layers": list(config.spec.aux_layers)}

@@ -1,0 +1,115 @@
+"""Make the head from which training starts, and measure any old head first."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle_train.errors import InputError
+from eagle_train.files import write_json
+from eagle_train.formats.config import HeadConfig
+from eagle_train.formats.folder import StoredHead, read_head
+from eagle_train.head import vocabulary
+from eagle_train.pipeline import splits
+from eagle_train.pipeline.run import RUN_VERSION
+from eagle_train.pipeline.session import Session
+from eagle_train.progress import log
+from eagle_train.records import Split
+from eagle_train.training.scoring import Scored, score, total
+from eagle_train.training.start import grown_output_layer, new_weights
+
+GROW_BELOW_COVERAGE = 0.98
+GROWTH_MAY_COST = 0.01
+
+
+def measure(session: Session, stored: StoredHead, split: Split, *, replay: bool = False) -> list[Scored]:
+    head = stored.build(session.tensors).to("cuda" if torch.cuda.is_available() else "cpu")
+    samples = map(session.run.store.read, splits.keys(session.run, split, replay=replay))
+    return score(head, samples, session.recipe.eval.k)
+
+
+def acceptance_length(session: Session, stored: StoredHead, split: Split, *, replay: bool = False) -> float:
+    return total(measure(session, stored, split, replay=replay), session.recipe.eval.k).length
+
+
+def _new(session: Session, counts: Tensor) -> StoredHead:
+    spec, recipe = session.head, session.recipe
+    if recipe.head.draft_vocab_size == "auto":
+        spec = replace(spec, draft_vocab_size=vocabulary.automatic_size(counts))
+    draft_ids = vocabulary.choose(counts, spec.draft_vocab_size)
+    weights = new_weights(spec, session.tensors, draft_ids, recipe.train.seed)
+    return StoredHead(HeadConfig.for_target(spec, session.target), weights, draft_ids)
+
+
+def _grown(session: Session, old: StoredHead, counts: Tensor, before: float) -> tuple[StoredHead, float]:
+    """The new rows are made more timid until they cost next to nothing on the validation split."""
+    ids = vocabulary.grown(old.draft_ids, counts)
+    config = replace(old.config, spec=replace(old.config.spec, draft_vocab_size=len(ids)))
+    for confidence in (1.0, 0.75, 0.5, 0.0):
+        rows = grown_output_layer(
+            old.weights["lm_head.weight"], old.draft_ids, ids, session.tensors, confidence
+        )
+        grown = replace(old, config=config, weights=old.weights | {"lm_head.weight": rows}, draft_ids=ids)
+        if (after := acceptance_length(session, grown, "validation")) >= (1 - GROWTH_MAY_COST) * before:
+            break
+    return grown, after
+
+
+def _continued(session: Session, init: str, counts: Tensor) -> tuple[StoredHead, dict[str, Any]]:
+    head, settings = read_head(init, session.tensors), session.recipe.head
+    own_layers = head.config.spec.aux_layers == session.head.aux_layers
+    head = replace(
+        head, config=replace(head.config, spec=replace(head.config.spec, aux_layers=session.head.aux_layers))
+    )
+    length = acceptance_length(session, head, "validation")
+    coverage = vocabulary.coverage(head.draft_ids, counts)
+    facts: dict[str, Any] = {
+        "on_its_own_layers": own_layers,
+        "validation": length,
+        "test": acceptance_length(session, head, "test"),
+        "draft_vocab_size": len(head.draft_ids),
+        "vocab_coverage": coverage,
+    }
+    if splits.keys(session.run, "test", replay=True):
+        facts["replay_test"] = acceptance_length(session, head, "test", replay=True)
+    log.info(
+        "The old head: validation acceptance length %.3f; its vocabulary has %.1f%% of the replies' tokens.",
+        length,
+        100 * coverage,
+    )
+    if head.config.spec != session.head:
+        head = replace(head, config=replace(head.config, spec=session.head))
+        facts["validation_after_move"] = length = acceptance_length(session, head, "validation")
+        log.info("On the new rope and context, before training: %.3f.", length)
+    if coverage < 1 and (
+        coverage < GROW_BELOW_COVERAGE if settings.grow_vocab is None else settings.grow_vocab
+    ):
+        head, facts["validation_after_growth"] = _grown(session, head, counts, length)
+        log.info(
+            "With %d tokens, before training: %.3f.", len(head.draft_ids), facts["validation_after_growth"]
+        )
+    return head, facts
+
+
+def prepare(session: Session) -> None:
+    """Write `start/`, then `start.json`. From then on the training settings and data are fixed."""
+    run, init = session.run, session.recipe.head.init
+    for split in ("train", "validation", "test"):
+        if not splits.keys(run, split):
+            raise InputError(
+                f"The {split} split has no reply of two tokens or more",
+                "Give more traffic, or raise --max-tokens.",
+            )
+    members = splits.training_items(run, session.recipe.train)
+    counts = splits.token_counts(
+        run, splits.items(run, "train") if init else members, session.target.vocab_size
+    )
+    head, old = _continued(session, init, counts) if init else (_new(session, counts), None)
+    longest = max(item.prompt_tokens + item.supervised + 1 for item in members)
+    if not init or (head.config.trained_context and session.recipe.train.epochs):
+        head = replace(
+            head, config=replace(head.config, trained_context=max(longest, head.config.trained_context or 0))
+        )
+    head.write(run.folder / "start")
+    write_json(run.folder / "start.json", {"version": RUN_VERSION, "old_head": old})

@@ -1,0 +1,186 @@
+"""A run folder: what it holds, and the settings under which each stage's work stays valid."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from eagle_train.errors import InputError
+from eagle_train.files import PARTIAL, atomic, link_or_copy, read_json, read_versioned, remove, write_json
+from eagle_train.recipe.load import load_recipe
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import Split
+from eagle_train.store.features import FeatureStore
+from eagle_train.store.journal import Journal
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec, parse_target
+from eagle_train.target.tensors import TargetTensors, read_tensors
+
+RUN_VERSION = 1
+TRAINING_OUTPUTS = (
+    "report.json",
+    "head",
+    "outcome.json",
+    "checkpoints",
+    "metrics.jsonl",
+    "tensorboard",
+    "start",
+    "start.json",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """A request's place in the run. It holds none of its text."""
+
+    key: str
+    conversation: str
+    split: Split
+    weight: float
+    replay: bool
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.state: dict[str, Any] = {"version": RUN_VERSION, "recipe": {}, "stages": {}, "forgotten": []}
+        self.rows: list[Row] = []
+        self.skipped: dict[str, dict[str, Any]] = {}
+        """Requests that gave no sample or no states, by key: the `reason`, and whether it is `permanent`."""
+        if self.exists:
+            self.state = read_versioned(folder / "run.json", RUN_VERSION)
+        if (folder / "index.json").exists():
+            index = read_versioned(folder / "index.json", RUN_VERSION)
+            self.rows, self.skipped = [Row(**row) for row in index["rows"]], index["skipped"]
+
+    @classmethod
+    def existing(cls, folder: str | Path) -> "Run":
+        run = cls(Path(folder).expanduser().resolve())
+        if not run.exists:
+            raise InputError(
+                f"{folder} is not a run folder: it has no run.json", "Give the --out of an earlier run."
+            )
+        return run
+
+    @property
+    def exists(self) -> bool:
+        return os.path.isfile(self.folder / "run.json")  # noqa: PTH113 (False, not an error, if access is denied)
+
+    @property
+    def recipe(self) -> Recipe:
+        return load_recipe(None, {}, self.state["recipe"])
+
+    def reusable_recipe(self) -> dict[str, Any]:
+        """What `--from` inherits: all but what belongs to the machines on which the run was made."""
+        recipe = {section: keys for section, keys in self.state["recipe"].items() if section != "compute"}
+        return recipe | {"server": recipe["server"] | {"urls": []}}
+
+    @cached_property
+    def journal(self) -> Journal:
+        return Journal(self.folder / "replies.jsonl")
+
+    @cached_property
+    def store(self) -> FeatureStore:
+        return FeatureStore(self.folder / "features")
+
+    @property
+    def training_began(self) -> bool:
+        return (self.folder / "start.json").exists()
+
+    def save(self) -> None:
+        write_json(self.folder / "run.json", self.state)
+        rows = [asdict(row) for row in self.rows]
+        write_json(
+            self.folder / "index.json",
+            {"version": RUN_VERSION, "rows": rows, "skipped": self.skipped},
+            indent=None,
+        )
+
+    def check(self, made_with: Mapping[str, Any], now: Mapping[str, Any], fix: str) -> None:
+        """Refuse other settings. A key that an earlier release did not record is no difference."""
+        for key, value in made_with.items():
+            if now.get(key, value) != value:
+                raise InputError(f"{self.folder} was made with {key} = {value}, not {now[key]}", fix)
+
+    def target(self, recipe: Recipe) -> TargetSpec | None:
+        """The run's own copy of the recipe's target, if it has one."""
+        copy, made_with = self.folder / "target", self.state["stages"].get("replies", {})
+        if not copy.is_dir() or made_with.get("target.model") != recipe.target.model:
+            return None
+        name, _, revision = (recipe.target.model or "").partition("@")
+        repository = (
+            Repository(recipe.target.model or "")
+            if Path(name).is_absolute()
+            else Repository(name, revision or None)
+        )
+        configs = (
+            read_json(copy / name, "Use a new --out.") for name in ("config.json", "generation_config.json")
+        )
+        return parse_target(repository, next(configs), next(configs), recipe.target.hf_overrides)
+
+    def tensors(self, target: TargetSpec) -> TargetTensors:
+        return read_tensors(target, Repository(str(self.folder / "target")))
+
+    def keep_target(self, source: "TargetTensors | Run") -> None:
+        """Copy in the target's configs and three tensors: all that training needs of it."""
+        with atomic(self.folder / "target") as partial:
+            partial.mkdir()
+            if isinstance(source, Run):
+                for file in (source.folder / "target").iterdir():
+                    link_or_copy(file, partial / file.name)
+            else:
+                write_json(partial / "config.json", source.spec.config)
+                write_json(partial / "generation_config.json", source.spec.generation_config)
+                source.save(partial / "model.safetensors")
+
+    def set_training_aside(self) -> Path:
+        """Keep the head and its report under `earlier/`, and clear the way for training on other data."""
+        kept = self.folder / "earlier" / str(len(list(self.folder.glob("earlier/*"))) + 1)
+        for name in TRAINING_OUTPUTS:
+            if name in ("head", "report.json") and (self.folder / name).exists():
+                kept.mkdir(parents=True, exist_ok=True)
+                (self.folder / name).rename(kept / name)
+            remove(self.folder / name)
+        return kept
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Run]:
+    """Open a run folder for writing, owner-only and for this process alone. One that stays empty is removed."""
+    lock, created = filelock.FileLock(folder / ".lock", timeout=0), False
+    try:
+        created = not folder.exists()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        others = [
+            path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "lost+found"
+        ]
+        if others and not (folder / "run.json").exists():
+            raise InputError(
+                f"{folder} holds other files, and is not a run folder", "Choose a new or empty --out."
+            )
+        lock.acquire()
+        if folder.stat().st_uid == os.getuid():
+            folder.chmod(0o700)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"Another process is working in {folder}", "Wait for it, or choose another --out."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}", "Choose another --out.") from error
+    try:
+        for leftover in (
+            *folder.glob(f".*{PARTIAL}"),
+            *folder.glob(f"*/.*{PARTIAL}"),
+            *folder.glob("*/.tmp*"),
+        ):
+            remove(leftover)
+        yield Run(folder)
+    finally:
+        lock.release()
+        if created and not (folder / "run.json").exists():
+            remove(folder)

@@ -1,0 +1,126 @@
+"""Open a run for a recipe: check that its stored work matches, and take over another run's."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from eagle_train.errors import InputError
+from eagle_train.head.spec import HeadSpec
+from eagle_train.pipeline.design import design_head
+from eagle_train.pipeline.options import target_of
+from eagle_train.pipeline.run import Row, Run
+from eagle_train.progress import log
+from eagle_train.recipe.model import Recipe
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec
+from eagle_train.target.tensors import TargetTensors, read_tensors
+
+
+def pinned(recipe: Recipe, source: Run | None) -> Recipe:
+    """The recipe with folders as absolute paths, so that it means the same from any working directory."""
+    model, init = recipe.target.model, recipe.head.init
+    known = source.state["stages"]["replies"]["target.model"] if source else None
+    # The target of `--from` need not exist any more.
+    same = model is None or known in (model, str(Path(model).expanduser().resolve()))
+    model = known if same else str(Repository.at(model or ""))
+    return recipe.model_copy(
+        update={
+            "target": recipe.target.model_copy(update={"model": model}),
+            "head": recipe.head.model_copy(update={"init": init and str(Repository.at(init))}),
+        }
+    )
+
+
+def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[str, Any]]:
+    """For each stage, the settings that decide its output. The rest may change between attempts."""
+    target = {"target.model": recipe.target.model, "target.hf_overrides": recipe.target.hf_overrides}
+    replies = target | recipe.flat("generate")
+    training = recipe.flat("traffic", "head", "train", "eval")
+    del training["traffic.limit"]
+    return {
+        "replies": replies,
+        "features": replies | {"head.aux_layers": list(aux_layers)},
+        "training": training,
+    }
+
+
+@dataclass
+class Session:
+    run: Run
+    recipe: Recipe
+    target: TargetSpec
+    head: HeadSpec
+    source: Run | None
+    """The run named by `--from`."""
+
+    @classmethod
+    def open(cls, run: Run, recipe: Recipe, source: Run | None) -> "Session":
+        """Changes nothing on disk."""
+        target = run.target(recipe) or (source and source.target(recipe)) or target_of(recipe)
+        session = cls(run, recipe, target, design_head(recipe.head, target), source)
+        wanted, stages = session.fingerprints, run.state["stages"]
+        reuse = f"Use that value, or a new --out with --from {run.folder} to reuse its"
+        if len(run.journal):
+            run.check(stages["replies"], wanted["replies"], "Use that value, or a new --out.")
+        if len(run.store):
+            run.check(run.store.fingerprint, wanted["features"], f"{reuse} replies.")
+        if run.training_began:
+            run.check(stages["training"], wanted["training"], f"{reuse} replies and states.")
+        if source:
+            source.check(
+                source.state["stages"]["replies"], wanted["replies"], "Use that value, or leave out --from."
+            )
+        return session
+
+    @property
+    def fingerprints(self) -> dict[str, dict[str, Any]]:
+        return fingerprints(self.recipe, self.head.aux_layers)
+
+    @cached_property
+    def tensors(self) -> TargetTensors:
+        return self.run.tensors(self.target)
+
+    def begin(self, rows: list[Row]) -> None:
+        """Record the settings and the requests, and bring in the target's tensors and any work to reuse."""
+        run, source = self.run, self.source
+        retrain = run.training_began and set(rows) != set(run.rows)
+        if retrain and not {row.key for row in run.rows} <= {row.key for row in rows}:
+            raise InputError(
+                f"{run.folder} was trained on requests that this traffic lacks",
+                f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",
+            )
+        copied = run.target(self.recipe) is not None
+        original = None if copied or (source and source.target(self.recipe)) else read_tensors(self.target)
+        if retrain:
+            log.info(
+                "The traffic has changed, so training starts again. Any earlier head is in %s.",
+                run.set_training_aside(),
+            )
+        if not len(run.journal):
+            run.skipped = {}
+        if not run.training_began:
+            run.rows = rows
+        run.state |= {"recipe": self.recipe.model_dump(mode="json")}
+        if not run.exists:
+            run.save()
+        if not copied and (origin := original or source):
+            run.keep_target(origin)
+        run.state["stages"] = self.fingerprints
+        run.store.begin(self.fingerprints["features"])
+        if source:
+            self._borrow(source)
+        run.save()
+
+    def _borrow(self, source: Run) -> None:
+        run = self.run
+        for row in run.rows:
+            if row.key in source.journal and row.key not in run.journal:
+                run.journal.add(source.journal.read(row.key))
+            if row.key in source.skipped:
+                run.skipped.setdefault(row.key, source.skipped[row.key] | {"permanent": True})
+        if source.store.fingerprint.get("head.aux_layers") == list(self.head.aux_layers):
+            run.store.borrow(source.store)
+            run.state.setdefault("capture", source.state.get("capture"))
+        else:
+            log.info("%s has no states for these aux layers, so only its replies are reused.", source.folder)

@@ -1,0 +1,103 @@
+"""Build a Recipe from a file or a built-in name, what it extends, and overrides."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, get_args
+
+from deepmerge import Merger
+from pydantic import BaseModel, ValidationError
+
+from eagle_train.errors import InputError
+from eagle_train.files import check_version
+from eagle_train.recipe import text
+from eagle_train.recipe.model import RECIPE_VERSION, Recipe
+
+_merge = Merger([(dict, ["merge"])], ["override"], ["override"]).merge
+
+
+def built_in() -> dict[str, Path]:
+    """The wheel holds the recipes inside the package, and a checkout holds them beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _nearest(word: object, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
+
+
+def _locate(source: str | Path, beside: Path) -> Path:
+    path, names = beside / Path(source).expanduser(), built_in()
+    if str(source) in names and not path.is_file():
+        return names[str(source)]
+    if not path.exists():
+        raise InputError(
+            f"There is no recipe file or built-in recipe {str(source)!r}",
+            f"Did you mean {_nearest(source, names)}? Built in: {', '.join(names)}.",
+        )
+    return path
+
+
+def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise InputError(f"The recipe {path} extends itself", "Remove its `extends`.")
+    content = {key: value for key, value in text.read(path).items() if value is not None}
+    check_version(path, content.get("version", RECIPE_VERSION), RECIPE_VERSION)
+    if parent := content.pop("extends", None):
+        content = _merge(_read(_locate(str(parent), path.parent), (*children, path.resolve())), content)
+    _validate(content, str(path))
+    return content
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in model.model_fields.items():
+        keys.append(prefix + name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += _keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+def _validate(content: dict[str, Any], where: str) -> Recipe:
+    try:
+        return Recipe.model_validate(content)
+    except ValidationError as error:
+        problems, keys = error.errors(), _keys(Recipe)
+    path = ".".join(str(part) for part in problems[0]["loc"])
+    if problems[0]["type"] == "extra_forbidden":
+        moved = [key for key in keys if key.rpartition(".")[2] == path.rpartition(".")[2]]
+        raise InputError(
+            f"{where}: there is no setting {path}", f"Did you mean {_nearest(path, moved or keys)}?"
+        )
+    key = max((key for key in keys if f"{path}.".startswith(f"{key}.")), key=len, default=path)
+    problems = [p for p in problems if ".".join(map(str, p["loc"])).startswith(key)]
+    value = problems[0]["input"]
+    fix = ", or ".join(
+        dict.fromkeys(
+            p["msg"].removeprefix("Input should be ").removeprefix("Value error, ") for p in problems
+        )
+    )
+    fix = f"It must be {fix}." if problems[0]["msg"].startswith("Input should be") else f"Correct it: {fix}."
+    choices = [
+        word for p in problems for word in re.findall(r"'(\w+)'", p.get("ctx", {}).get("expected", ""))
+    ]
+    if choices and isinstance(value, str):
+        fix += f" Did you mean {_nearest(value, choices)}?"
+    raise InputError(f"{where}: {key} cannot be {value!r:.80}", fix)
+
+
+def load_recipe(
+    source: str | Path | None, overrides: Mapping[str, Any], base: Mapping[str, Any] | None = None
+) -> Recipe:
+    """`overrides` has dotted keys, and wins. `base` stands in where there is no `source`."""
+    content = deepcopy(dict(base or {})) if source is None else _read(_locate(source, Path()))
+    for key, value in overrides.items():
+        nested = deepcopy(value)
+        for part in reversed(key.split(".")):
+            nested = {part: nested}
+        content = _merge(content, nested)
+    return _validate(content, "The arguments")

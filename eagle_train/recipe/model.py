@@ -1,0 +1,184 @@
+"""What a recipe may say."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, field_validator
+
+from eagle_train.recipe.section import Section
+from eagle_train.recipe.traffic import TrafficSettings
+from eagle_train.records import Sampling
+
+RECIPE_VERSION = 1
+Count = Annotated[int, Field(ge=1)]
+
+
+class TargetSettings(Section):
+    model: str | None = None
+    """A folder or a Hub id, with an optional `@revision` (`--target`)."""
+    hf_overrides: dict[str, JsonValue] = {}
+    """The config overrides that vLLM gets (`--hf-overrides`)."""
+    trust_remote_code: bool = False
+    """Allow the model's own tokenizer and modelling code to run (`--trust-remote-code`)."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """For the target in this process. `auto` is bfloat16 on a GPU, and float32 on a CPU."""
+    device: str = "auto"
+    """For the target in this process. `auto` spreads it over the GPUs, if there are any."""
+
+
+class GenerateSettings(Section):
+    temperature: float | None = Field(None, ge=0)
+    """For requests that set none (`--temperature`). Unset, it follows the target's generation config."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """As `temperature`."""
+    top_k: int | None = Field(None, ge=0)
+    """As `temperature`. 0 turns it off."""
+    max_tokens: Count = 2048
+    """The longest reply (`--max-tokens`). A request's own lower limit holds."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Template switches, such as `enable_thinking`, for requests that do not set them."""
+    seed: int = 0
+    """Seeds the sampling of requests that have no seed."""
+
+    def sampling(self) -> Sampling:
+        return Sampling(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k)
+
+
+class ServerSettings(Section):
+    urls: list[str] = []
+    """vLLM servers of the target (`--server`). The API key comes from `VLLM_API_KEY`."""
+    capture: Literal["auto", "inline", "prefill", "transformers"] = "auto"
+    """How states are captured beside a server. `auto` takes the cheapest way that works."""
+    top_logprobs: bool | None = None
+    """Train on the top 20 log-probabilities. By default, only where the final state cannot be had."""
+    concurrency: Count = 32
+    """The most requests in flight on each server."""
+    in_flight_gb: float = Field(8.0, gt=0)
+    """The most state, in GB, that requests in flight may write. One request is always allowed."""
+    timeout: float = Field(1800.0, gt=0)
+    """Seconds to wait for one reply, or for a launched server to start."""
+    retries: int = Field(5, ge=0)
+    """Further attempts after a 429, a 5xx, a time-out or a dropped connection."""
+    launch: bool = False
+    """Without `urls`, start vLLM for the run, and stop it before training."""
+    command: list[str] = Field(["vllm", "serve"], min_length=1)
+    """What starts vLLM, perhaps from another environment. The model and the flags are appended."""
+    args: list[str] = []
+    """More vLLM flags, for a launched server and for the printed commands."""
+    env: dict[str, str] = {}
+    """More environment variables, for the same."""
+
+
+class HeadSettings(Section):
+    """Unset keys follow the head in `init`, if there is one, and else the defaults named here."""
+
+    init: str | None = None
+    """A head to continue: a folder or a Hub id (`--init`)."""
+    attention: Literal["llama", "mla"] | None = None
+    """`llama` by default."""
+    aux_layers: list[Count] | None = Field(None, min_length=1)
+    """Layers as vLLM counts them. By default 2, L // 2 and L - 3."""
+    draft_vocab_size: Count | Literal["auto", "full"] = "auto"
+    """`auto` covers the replies, in steps of 1,024 up to 32,768. Beside `init`, see `grow_vocab`."""
+    grow_vocab: bool | None = None
+    """Add the replies' missing tokens to `init`. By default, only if it lacks over 2% of them."""
+    rope: Literal["target"] | dict[str, JsonValue] | None = None
+    """`target` (the default) for the target's rope and context, or a `rope_parameters` dict."""
+    layers: Count | None = None
+    """1 by default."""
+    intermediate_size: Count | None = None
+    """By default the target's dense MLP width."""
+    sliding_window: int | None = Field(None, ge=16)
+    """Attend to only this many positions. Off by default."""
+    norm_before_residual: bool | None = None
+    """Off by default."""
+    norm_before_fc: bool | None = None
+    """Off by default."""
+    fc_norm: bool | None = None
+    """On by default."""
+    norm_output: bool | None = None
+    """On by default."""
+
+    @field_validator("aux_layers")
+    @classmethod
+    def _ascending(cls, layers: list[int] | None) -> list[int] | None:
+        if layers and len(set(layers)) != len(layers):
+            raise ValueError("a layer is listed twice")
+        return layers and sorted(layers)
+
+
+class TrainSettings(Section):
+    epochs: int = Field(3, ge=0)
+    """Passes over the training split (`--epochs`)."""
+    unroll: int = Field(3, ge=1, le=15)
+    """Draft steps trained from each position."""
+    step_decay: float = Field(0.8, gt=0, le=1)
+    """Each step's loss counts this much, relative to the step before."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """Muon takes the inner matrices, and leaves norms and the output layer to AdamW."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The peak rate. By default 0.072 / sqrt(width) for Muon, and a third of that for AdamW."""
+    warmup: float = Field(0.03, ge=0, lt=1)
+    """The share of steps over which the rate rises. It then falls linearly to zero."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled, on matrices."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Gradients are clipped to this norm before the optimizer sees them."""
+    batch_tokens: Count | None = None
+    """Supervised tokens in a step, over all ranks. By default 1% of an epoch, from 512 to 32,768."""
+    replay_ratio: float = Field(1.0, gt=0)
+    """The most `--replay` tokens in an epoch, for each token of `--traffic`."""
+    eval_every: Count | None = None
+    """Steps between validations. By default a tenth of the run."""
+    seed: int = 0
+    """Seeds the initial weights and the order of the data."""
+
+
+class ComputeSettings(Section):
+    """How the steps are computed. These may change when a run resumes."""
+
+    nproc: Count | None = None
+    """Ranks on this node (`--nproc`). By default one for each GPU, or one on a CPU."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU. Master weights are always float32."""
+    micro_batch_tokens: Count = 4096
+    """The most supervised tokens in one forward pass. A longer reply goes alone."""
+    zero_stage: Literal[1, 2] | None = None
+    """DeepSpeed's ZeRO stage. By default 2 on several ranks, and no DeepSpeed on one."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in CPU memory. Needs DeepSpeed."""
+    deepspeed_config: str | None = None
+    """A JSON file whose keys override the generated DeepSpeed config."""
+    save_every: Count | None = None
+    """Steps between checkpoints. By default as often as costs under 5% of the time."""
+    keep_checkpoints: Count = 2
+    """Recent checkpoints to keep, beside the best."""
+
+
+class EvalSettings(Section):
+    k: int = Field(3, ge=1, le=15)
+    """Drafts in a round (`-k`)."""
+
+
+class TrackingSettings(Section):
+    wandb_project: str | None = None
+    """Log to this wandb project. wandb's own variables, such as `WANDB_MODE`, apply."""
+    tensorboard: bool = False
+    """Write TensorBoard events to `RUN/tensorboard`."""
+
+
+class Recipe(Section):
+    version: Literal[1] = 1
+    target: TargetSettings = TargetSettings()
+    traffic: TrafficSettings = TrafficSettings()
+    generate: GenerateSettings = GenerateSettings()
+    server: ServerSettings = ServerSettings()
+    head: HeadSettings = HeadSettings()
+    train: TrainSettings = TrainSettings()
+    compute: ComputeSettings = ComputeSettings()
+    eval: EvalSettings = EvalSettings()
+    tracking: TrackingSettings = TrackingSettings()
+
+    def flat(self, *sections: str) -> dict[str, Any]:
+        """The settings of some sections, by dotted key."""
+        dumped = self.model_dump(mode="json")
+        return {f"{section}.{key}": value for section in sections for key, value in dumped[section].items()}

@@ -1,0 +1,1 @@
+"""Lossless speculative decoding with an exported head."""

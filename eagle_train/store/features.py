@@ -1,0 +1,200 @@
+"""The feature store: the target's states in bfloat16, once for each distinct prefix.
+
+A finished sample is written at once as a small file, so a kill loses nothing. Small files are merged into
+shards as they add up.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from eagle_train.files import digest, link_or_copy, read_versioned, write_json
+from eagle_train.progress import log
+from eagle_train.records import Features, common_prefix
+from eagle_train.store.shards import Item, Record, Shards, write_shard
+
+STORE_VERSION = 1
+SHARD_BYTES = 128 << 20
+
+
+class FeatureStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.records: dict[str, Record] = {}
+        self._paths: dict[str, Path] = {}
+        self._by_content: dict[str, Record] = {}
+        self._branches: dict[tuple[str | None, int, int], Record] = {}
+        self._shards = Shards()
+        self._loose: dict[Path, int] = {}
+        self.fingerprint: dict[str, Any] = {}
+        if (folder / "manifest.json").exists():
+            self.fingerprint = read_versioned(folder / "manifest.json", STORE_VERSION)["fingerprint"]
+            self._scan()
+
+    def begin(self, fingerprint: Mapping[str, Any]) -> None:
+        """Record what makes the states. The caller has checked it against any that are here."""
+        self.folder.mkdir(exist_ok=True)
+        self.fingerprint = dict(fingerprint)
+        write_json(self.folder / "manifest.json", {"version": STORE_VERSION, "fingerprint": self.fingerprint})
+
+    def _scan(self) -> None:
+        for index in (self.records, self._paths, self._by_content, self._branches, self._loose):
+            index.clear()
+        children = defaultdict(list)
+        for path in sorted(self.folder.glob("[!.]*.safetensors"), reverse=True):
+            try:
+                records = self._shards.records(path)
+            except (SafetensorError, OSError, ValueError, KeyError, TypeError):
+                log.warning("%s is damaged. Its states are captured again if they are needed.", path)
+                continue
+            if path.name.startswith("loose"):
+                self._loose[path] = path.stat().st_size
+            for record in records:
+                children[record.parent].append((record, path))
+        # Parents first, so that a sample whose prefix is lost counts as missing.
+        ready = children.pop(None, [])
+        for record, path in ready:
+            if record.key not in self.records:
+                self._note(record, path)
+                ready += children.pop(record.content, [])
+
+    def _note(self, record: Record, path: Path) -> None:
+        self.records[record.key], self._paths[record.key] = record, path
+        if (
+            self._by_content.setdefault(record.content, record) is record
+            and record.shared < record.length - 1
+        ):
+            self._branches.setdefault((record.parent, record.shared, record.branch), record)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.records
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+
+    def _tensor(self, record: Record, name: str) -> Tensor:
+        return self._shards.tensor(self._paths[record.key], record, name)
+
+    def tokens(self, key: str) -> Tensor:
+        return self._tensor(self.records[key], "tokens").long()
+
+    def read(self, key: str) -> Features:
+        """The states are views of the mapped files: they cost nothing until they are used."""
+        record = owner = self.records[key]
+        pieces, stop = [], record.length - 1
+        while True:
+            if owner.shared < stop:
+                pieces.append(self._tensor(owner, "aux")[: stop - owner.shared])
+                stop = owner.shared
+            if owner.parent is None:
+                break
+            owner = self._by_content[owner.parent]
+        teacher = {
+            name: self._tensor(record, name) for name in record.fields if name not in ("tokens", "aux")
+        }
+        teacher["top_ids"] = teacher["top_ids"].long()
+        return Features(key, self.tokens(key), record.prompt_length, tuple(reversed(pieces)), **teacher)
+
+    def _item(self, features: Features) -> Item:
+        fed, parent, shared = features.tokens[:-1], None, 0
+        while shared < len(fed) and (child := self._branches.get((parent, shared, int(fed[shared])))):
+            parent, shared = child.content, common_prefix(fed, self.tokens(child.key)[:-1])
+        tensors = {
+            "tokens": features.tokens.int(),
+            "aux": torch.cat(features.aux_rows(shared, len(fed))).bfloat16(),
+            "top_ids": features.top_ids.int(),
+            "top_logprobs": features.top_logprobs.float(),
+        }
+        if features.final is not None and features.log_norm is not None:
+            tensors |= {"final": features.final.bfloat16(), "log_norm": features.log_norm.float()}
+        tokens = features.tokens.tolist()
+        record = Record(
+            features.key,
+            digest(tokens),
+            len(tokens),
+            features.prompt_length,
+            parent,
+            shared,
+            tokens[shared],
+            list(tensors),
+        )
+        return record, tensors
+
+    def add(self, features: Features) -> None:
+        record, tensors = self._item(features)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        alone = size >= SHARD_BYTES // 4
+        path = write_shard(self.folder, "shard" if alone else "loose", [(record, tensors)], sync=alone)
+        self._note(record, path)
+        if not alone:
+            self._loose[path] = size
+        if sum(self._loose.values()) >= SHARD_BYTES:
+            self.merge()
+
+    def merge(self) -> None:
+        """Gather the small files into one shard."""
+        self._rewrite(list(self._loose))
+        self._loose.clear()
+
+    def _rewrite(self, paths: list[Path]) -> None:
+        """Replace files by one that holds those of their samples that are still in use."""
+        stored = [(path, record) for path in paths for record in self._shards.records(path)]
+        items = [
+            self._shards.item(path, record) for path, record in stored if self._paths.get(record.key) == path
+        ]
+        merged = write_shard(self.folder, "shard", items, sync=True) if items else None
+        for path in paths:
+            if path != merged:
+                self._shards.delete(path)
+        if merged:
+            self._paths |= {record.key: merged for record, _ in items}
+
+    def remove(self, keys: Collection[str]) -> None:
+        """Erase samples. Others that borrowed a prefix from them get their own copy of it first."""
+        lost = {self.records[key].content for key in keys if key in self}
+        heirs = [
+            self.read(key)
+            for key, record in self.records.items()
+            if record.parent in lost and key not in keys
+        ]
+        stale = {*keys, *(heir.key for heir in heirs)}
+        for key in stale:
+            self._paths.pop(key, None)
+        self._by_content = {
+            content: record for content, record in self._by_content.items() if record.key not in stale
+        }
+        self._branches = {
+            place: record for place, record in self._branches.items() if record.key not in stale
+        }
+        self._branches = {place: record for place, record in self._branches.items() if self._rooted(record)}
+        for heir in heirs:
+            self.add(heir)
+        for path in list(self.folder.glob("*.safetensors")):
+            try:
+                affected = any(record.key in stale for record in self._shards.records(path))
+            except (SafetensorError, ValueError, KeyError, TypeError):
+                self._shards.delete(path)
+                continue
+            if affected:
+                self._rewrite([path])
+        self._scan()
+
+    def _rooted(self, record: Record | None) -> bool:
+        while record is not None and record.parent is not None:
+            record = self._by_content.get(record.parent)
+        return record is not None
+
+    def borrow(self, other: "FeatureStore") -> None:
+        """Take on another store's samples, by hard links where the file system has them."""
+        for path in other.folder.glob("[!.]*.safetensors"):
+            if not (self.folder / path.name).exists():
+                link_or_copy(path, self.folder / path.name)
+        self._scan()

@@ -1,0 +1,166 @@
+"""The target itself, in this process, through transformers."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from eagle_train.errors import InputError, first_line
+from eagle_train.recipe.model import TargetSettings
+from eagle_train.target.spec import TargetSpec
+from eagle_train.target.weights import Checkpoint
+
+PREFILL_CHUNK = 512
+USE_A_SERVER = "Serve it with vLLM, and pass --server."
+
+
+class TargetUnavailable(InputError):
+    """The target cannot run in this process."""
+
+
+@dataclass(frozen=True)
+class States:
+    aux: Tensor
+    """[rows, A * Ht]."""
+    final: Tensor
+    """[rows, Ht], after the final norm."""
+    logits: Tensor
+    """[rows asked for, V]."""
+
+
+def free_memory(device: str = "auto") -> int:
+    if device == "cpu" or not torch.cuda.is_available():
+        return psutil.virtual_memory().available
+    indices = range(torch.cuda.device_count()) if device == "auto" else [torch.device(device).index or 0]
+    return sum(torch.cuda.mem_get_info(index)[0] for index in indices)
+
+
+def _override(config: Any, overrides: dict[str, Any]) -> None:
+    for key, value in overrides.items():
+        if key == "text_config":
+            _override(config.text_config, value)
+        else:
+            setattr(config, key, copy.deepcopy(value))
+
+
+def _load(spec: TargetSpec, settings: TargetSettings, device: str) -> Any:
+    repository = spec.repository
+    source = {"revision": repository.revision, "trust_remote_code": settings.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(repository.name, **source)
+    _override(config, spec.overrides)
+    wrapped = (
+        "text_config" in spec.config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    loader = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    automatic = "float32" if device == "cpu" else "bfloat16"
+    dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
+
+    with torch.device("meta"):
+        outline = loader.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    needed, free = sum(p.numel() for p in outline.parameters()) * dtype.itemsize, free_memory(device)
+    if needed > 0.9 * free:
+        raise TargetUnavailable(
+            f"{repository} needs {needed / 1e9:,.1f} GB here, and {free / 1e9:,.1f} GB is free", USE_A_SERVER
+        )
+    if len(Checkpoint(repository)) < spec.num_hidden_layers * 2 + 2:
+        raise TargetUnavailable(f"The checkpoint of {repository} does not hold its layers", USE_A_SERVER)
+    model, info = loader.from_pretrained(
+        repository.name, config=config, dtype=dtype, device_map=device, output_loading_info=True, **source
+    )
+    if missing := sorted(
+        name for name in info["missing_keys"] if "vis" not in name and "projector" not in name
+    ):
+        raise TargetUnavailable(f"The checkpoint of {repository} lacks {missing[0]}", USE_A_SERVER)
+    return model.eval()
+
+
+class TargetModel:
+    def __init__(self, spec: TargetSpec, settings: TargetSettings, aux_layers: tuple[int, ...]) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        device = "cpu" if settings.device == "auto" and not torch.cuda.is_available() else settings.device
+        try:
+            self.model = _load(spec, settings, device)
+        except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
+            raise TargetUnavailable(
+                f"transformers cannot load {spec.repository}: {first_line(error)}", USE_A_SERVER
+            ) from error
+        self.spec, self.aux_layers = spec, aux_layers
+        self.device, self.dtype = self.model.device, self.model.dtype
+        self._cache_argument = (
+            "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        )
+        kinds = {type(layer) for layer in DynamicCache(config=self.model.config).layers}
+        self.plain_cache = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        """Each layer keeps only keys and values, so that its cache can be cut and batched."""
+
+    def new_cache(self) -> Any:
+        """Sliding layers keep all their keys here, so that they can be rewound. The mask still hides them."""
+        return DynamicCache() if self.plain_cache else DynamicCache(config=self.model.config)
+
+    @torch.no_grad()
+    def run(self, tokens: Tensor, cache: Any, logits: int = 1, **inputs: Tensor) -> States:
+        """Feed tokens [batch, length]. The states' rows are flattened in that order."""
+        out = self.model(
+            input_ids=tokens.to(self.device),
+            use_cache=True,
+            output_hidden_states=True,
+            logits_to_keep=logits,
+            **{self._cache_argument: cache},
+            **{name: value.to(self.device) for name, value in inputs.items()},
+        )
+        layers = out.hidden_states
+        aux = torch.cat([layers[index].to(self.device) for index in self.aux_layers], -1)
+        return States(aux.flatten(0, 1), layers[-1].flatten(0, 1), out.logits.flatten(0, 1))
+
+
+class Stream:
+    """One sequence running through the target, with its cache."""
+
+    def __init__(self, target: TargetModel) -> None:
+        self.target = target
+        self.cache = target.new_cache()
+        self.tokens: list[int] = []
+        self._mark: tuple[int, Any] | None = None
+
+    def feed(self, tokens: list[int], logits: int = 1) -> States:
+        """States for all of `tokens`, and logits for the last few."""
+        cuts = [*range(0, max(len(tokens) - logits, 1), PREFILL_CHUNK), len(tokens)]
+        parts = [
+            self.target.run(
+                torch.tensor([tokens[start:stop]]), self.cache, logits if stop == len(tokens) else 1
+            )
+            for start, stop in pairwise(cuts)
+        ]
+        self.tokens += tokens
+        return States(
+            torch.cat([p.aux for p in parts]), torch.cat([p.final for p in parts]), parts[-1].logits
+        )
+
+    def mark(self) -> None:
+        """Make a rewind to here, or to any later point, cheap. Recurrent states cannot be cut, so they are copied."""
+        if not self.target.plain_cache:
+            self._mark = len(self.tokens), copy.deepcopy(self.cache)
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens."""
+        kept = self.tokens[:length]
+        if len(kept) == len(self.tokens):
+            return
+        if self.target.plain_cache:
+            self.cache.crop(length - len(self.tokens))
+            self.tokens = kept
+            return
+        start, self.cache = (
+            self._mark if self._mark and self._mark[0] <= length else (0, self.target.new_cache())
+        )
+        self._mark, self.tokens = None, kept[:start]
+        if start < length:
+            self.feed(kept[start:])

@@ -1,0 +1,158 @@
+"""All that we need to know of the target, read from its config without running any of its code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eagle_train.errors import InputError
+from eagle_train.head.rope import RopeSpec, read_rope
+from eagle_train.head.spec import LatentSpec
+from eagle_train.records import Sampling
+from eagle_train.target import overrides as hf_overrides
+from eagle_train.target.repository import Repository
+
+OFFSET_NORM = "qwen3_5", "qwen3_next", "gemma"
+"""Model types, by prefix, whose final norm multiplies by 1 + weight."""
+NO_FINAL_STATE = ("glm_moe_dsa",)
+"""Model types for which vLLM on CUDA cannot extract the state after the last layer."""
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    model_type: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    rms_norm_eps: float
+    context: int
+    rope: RopeSpec | None
+    """None for a target without positions (Kimi-K3)."""
+    latent: LatentSpec | None
+    tied: bool
+    logit_scale: float
+    stop_ids: tuple[int, ...]
+    sampling: Sampling
+    repository: Repository = field(compare=False)
+    architecture: str = field(compare=False)
+    overrides: dict[str, Any] = field(compare=False)
+    config: dict[str, Any] = field(compare=False, repr=False)
+    """`config.json` before overrides."""
+    generation_config: dict[str, Any] = field(compare=False, repr=False)
+
+    @property
+    def norm_offset(self) -> float:
+        return float(self.model_type.startswith(OFFSET_NORM))
+
+    @property
+    def emits_final_state(self) -> bool:
+        return self.model_type not in NO_FINAL_STATE
+
+    @property
+    def engine_aux_layers(self) -> tuple[int, ...]:
+        """What both engines take when a head names none."""
+        return tuple(sorted((2, self.num_hidden_layers // 2, self.num_hidden_layers - 3)))
+
+
+def read_target(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TargetSpec:
+    repository = Repository.at(source)
+    config = repository.json("config.json")
+    return parse_target(
+        repository, config, repository.json("generation_config.json", optional=True), overrides or {}
+    )
+
+
+def parse_target(
+    repository: Repository, config: dict[str, Any], generation: dict[str, Any], overrides: Mapping[str, Any]
+) -> TargetSpec:
+    where = f"The config of {repository}"
+    if not isinstance(config.get("text_config", {}), dict):
+        raise InputError(f"{where} has a text_config that is not an object", "Restore config.json.")
+    overrides = hf_overrides.complete(config, overrides)
+    outer = hf_overrides.apply(config, overrides)
+    text = outer.get("text_config", outer)
+    if "draft_vocab_size" in text or "speculators_model_type" in text:
+        raise InputError(
+            f"{repository} is a draft head, not a target", "Give --target the model that you serve."
+        )
+    if text.get("final_logit_softcapping"):
+        raise InputError(
+            f"{where} caps its logits, which is not supported",
+            "Use a target without final_logit_softcapping.",
+        )
+
+    def size(key: str, default: int | None = None) -> int:
+        return positive(text, key, where, default)
+
+    width, heads = size("hidden_size"), size("num_attention_heads")
+    model_type = str(text.get("model_type", ""))
+    rope = (
+        None
+        if text.get("mla_use_nope")
+        else read_rope(text, where, 10000.0 if model_type == "llama" else None)
+    )
+    if not isinstance(eps := text.get("rms_norm_eps"), float):
+        raise InputError(f"{where} has no rms_norm_eps", "Only targets with RMS norms are supported.")
+    context = size("max_position_embeddings")
+    if rope is not None:
+        context = (
+            int(context * (rope.factor or 1)) if rope.rope_type == "linear" else max(context, rope.reach or 0)
+        )
+    return TargetSpec(
+        model_type=model_type,
+        hidden_size=width,
+        intermediate_size=size("intermediate_size", 4 * width),
+        num_hidden_layers=size("num_hidden_layers"),
+        num_attention_heads=heads,
+        num_key_value_heads=size("num_key_value_heads", heads),
+        head_dim=size("head_dim", width // heads),
+        vocab_size=size("vocab_size"),
+        rms_norm_eps=eps,
+        context=context,
+        rope=rope,
+        latent=read_latent(text, where) if text.get("kv_lora_rank") else None,
+        tied=bool(text.get("tie_word_embeddings", outer.get("tie_word_embeddings", False))),
+        logit_scale=(text.get("logit_scale") or 1.0) / (text.get("logits_scaling") or 1.0),
+        stop_ids=_stop_ids(generation, text, outer),
+        sampling=_sampling(generation),
+        repository=repository,
+        architecture=str((outer.get("architectures") or [""])[0]),
+        overrides=overrides,
+        config=config,
+        generation_config=generation,
+    )
+
+
+def positive(config: Mapping[str, Any], key: str, where: str, default: int | None = None) -> int:
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or value < 1:
+        raise InputError(
+            f"{where} has no usable {key}", "Check that it is the right model, and restore the key."
+        )
+    return value
+
+
+def read_latent(config: Mapping[str, Any], where: str) -> LatentSpec:
+    sizes = (
+        positive(config, key, where)
+        for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    )
+    return LatentSpec(positive(config, "q_lora_rank", where) if config.get("q_lora_rank") else None, *sizes)
+
+
+def _stop_ids(generation: Mapping[str, Any], *configs: Mapping[str, Any]) -> tuple[int, ...]:
+    ids = next((c["eos_token_id"] for c in (generation, *configs) if c.get("eos_token_id") is not None), [])
+    return tuple(ids) if isinstance(ids, list) else (ids,)
+
+
+def _sampling(generation: Mapping[str, Any]) -> Sampling:
+    """Greedy, unless the generation config asks for sampling or gives a temperature."""
+    samples = generation.get("do_sample", "temperature" in generation)
+    return Sampling(
+        temperature=generation.get("temperature", 1.0) if samples else 0.0,
+        **{key: generation.get(key) for key in ("top_p", "top_k", "min_p", "repetition_penalty")},
+    )

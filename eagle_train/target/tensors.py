@@ -1,0 +1,103 @@
+"""The three tensors that training needs of the target: embedding, final norm and output layer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from eagle_train.errors import InputError
+from eagle_train.target.dequantize import read_matrix
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec
+from eagle_train.target.weights import Checkpoint
+
+NAMES = [
+    ("model.embed_tokens", "model.norm", "lm_head"),
+    ("language_model.model.embed_tokens", "language_model.model.norm", "language_model.lm_head"),
+    ("model.language_model.embed_tokens", "model.language_model.norm", "lm_head"),
+    ("language_model.embed_tokens", "language_model.norm", "language_model.lm_head"),
+]
+"""Each family's names for the embedding, the final norm and the output layer."""
+ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class TargetTensors:
+    spec: TargetSpec
+    embedding: Tensor
+    """[V, Ht]."""
+    stored_norm: Tensor
+    """[Ht], as the checkpoint has it."""
+    lm_head: Tensor
+    """[V, Ht], without the logit scale."""
+
+    @property
+    def norm(self) -> Tensor:
+        return self.stored_norm.float() + self.spec.norm_offset
+
+    def normed(self, residual: Tensor) -> Tensor:
+        return rms_norm(residual.float(), self.norm.shape, self.norm, self.spec.rms_norm_eps)
+
+    def output_rows(self, ids: Tensor | slice) -> Tensor:
+        """float32 rows that turn a final state into logits."""
+        return self.lm_head[ids].float() * self.spec.logit_scale
+
+    @cached_property
+    def _output(self) -> Tensor:
+        return self.output_rows(slice(None))
+
+    def logits(self, final: Tensor) -> Tensor:
+        return final.float() @ self._output.T
+
+    def summarise(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The one pass over the whole vocabulary: top ids [G, 1], their log-probabilities, log-normalisers [G]."""
+        parts = [summarise(self.logits(rows)) for rows in final.split(ROWS_AT_ONCE)]
+        ids, logprobs, log_norm = (torch.cat(column) for column in zip(*parts, strict=True))
+        return ids, logprobs, log_norm
+
+    def save(self, path: Path) -> None:
+        tensors = dict(zip(NAMES[0], (self.embedding, self.stored_norm, self.lm_head), strict=True))
+        if self.lm_head is self.embedding:
+            del tensors["lm_head"]
+        save_file({f"{stem}.weight": value.contiguous() for stem, value in tensors.items()}, path)
+
+
+def summarise(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logits = logits.float()
+    top, ids = logits.max(-1, keepdim=True)
+    log_norm = logits.logsumexp(-1)
+    return ids, top - log_norm[:, None], log_norm
+
+
+def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> TargetTensors:
+    """From the target's checkpoint, or from a copy of the three in `repository`."""
+    repository = repository or spec.repository
+    checkpoint, where = Checkpoint(repository), str(repository)
+
+    def find(role: int) -> str | None:
+        stems = (names[role] for names in NAMES)
+        return next(
+            (s for s in stems if f"{s}.weight" in checkpoint or f"{s}.weight_packed" in checkpoint), None
+        )
+
+    def read(role: int, shape: tuple[int, ...]) -> Tensor:
+        if (stem := find(role)) is None:
+            raise InputError(
+                f"{where} has no {NAMES[0][role]}.weight under any known name",
+                "Check that the checkpoint is complete.",
+            )
+        tensor = read_matrix(checkpoint, stem, spec.hidden_size, where)
+        if tensor.shape != shape or f"{stem}.bias" in checkpoint:
+            raise InputError(
+                f"{where}: {stem} has the shape {list(tensor.shape)} or a bias, not a plain {list(shape)}",
+                "Check that the config and the weights are of one model.",
+            )
+        return tensor
+
+    matrix = spec.vocab_size, spec.hidden_size
+    embedding = read(0, matrix)
+    return TargetTensors(spec, embedding, read(1, matrix[1:]), embedding if spec.tied else read(2, matrix))

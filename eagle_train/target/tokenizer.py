@@ -1,0 +1,78 @@
+"""The target's tokenizer and chat template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from eagle_train.errors import InputError, first_line
+from eagle_train.records import Message
+from eagle_train.target.spec import TargetSpec
+
+
+class TemplateError(Exception):
+    """The chat template refused a conversation. Its own message may quote traffic, so it is dropped."""
+
+
+class Tokenizer:
+    def __init__(self, spec: TargetSpec, trust_remote_code: bool) -> None:
+        from transformers import AutoTokenizer
+
+        repository = spec.repository
+        settings = repository.json("tokenizer_config.json", optional=True)
+        if settings.get("auto_map") and not trust_remote_code and not repository.find("tokenizer.json"):
+            raise InputError(
+                f"The tokenizer of {repository} is code in the model's own files",
+                "Read that code, then pass --trust-remote-code. With --server, no local tokenizer is needed.",
+            )
+        if not (settings or repository.find("tokenizer.json")):
+            raise InputError(
+                f"{repository} has no tokenizer", "Give --target the whole model, or use --server."
+            )
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                repository.name, revision=repository.revision, trust_remote_code=trust_remote_code
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise InputError(
+                f"Cannot load the tokenizer of {repository}: {first_line(error)}",
+                "Give --target the whole model, or use --server.",
+            ) from error
+        self._name = str(repository)
+        eos = self._tokenizer.eos_token_id
+        self.stop_ids = frozenset(spec.stop_ids) | ({eos} if eos is not None else set())
+
+    def chat(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        switches: dict[str, Any],
+        *,
+        prompt: bool = True,
+    ) -> list[int]:
+        options = {
+            "tools": tools or None,
+            "add_generation_prompt": prompt,
+            "tokenize": True,
+            "return_dict": False,
+        }
+        try:
+            return list(self._tokenizer.apply_chat_template(messages, **(switches | options)))
+        except Exception as error:  # A template is a program, and can raise anything.
+            if self._tokenizer.chat_template is None and "chat_template" in str(error):
+                raise InputError(
+                    f"{self._name} has no chat template", "Use the instruction-tuned model."
+                ) from None
+            raise TemplateError from None
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def ends_reply(self, reply: list[int], stop: Sequence[str] | None) -> bool:
+        """Whether the reply's last token is a stop token, or completes a stop string."""
+        if reply[-1] in self.stop_ids:
+            return True
+        # A token holds at least one byte.
+        tail = self.decode(reply[-max(len(text.encode()) for text in stop) - 1 :]) if stop else ""
+        return any(text and text in tail for text in stop or ())

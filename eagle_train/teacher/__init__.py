@@ -1,0 +1,1 @@
+"""Replies and states from the target: in this process, or through vLLM."""

@@ -1,0 +1,61 @@
+"""The vLLM command lines that we start or print."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from eagle_train.recipe.model import Recipe
+from eagle_train.target.spec import TargetSpec
+
+CONNECTOR_FOLDER = Path(__file__).parent / "plugin"
+
+
+def base_arguments(recipe: Recipe, target: TargetSpec) -> list[str]:
+    command, repository = recipe.server.command, target.repository
+    arguments = [*command, *([] if command[-1] == "serve" else ["--model"]), repository.name]
+    if repository.revision:
+        arguments += ["--revision", repository.revision]
+    if target.overrides:
+        arguments += ["--hf-overrides", json.dumps(target.overrides)]
+    if recipe.target.trust_remote_code and "--trust-remote-code" not in recipe.server.args:
+        arguments.append("--trust-remote-code")
+    return arguments + recipe.server.args
+
+
+def shell_line(environment: Mapping[str, str], arguments: Sequence[str]) -> str:
+    assignments = [f"{name}={value}" for name, value in environment.items()]
+    return shlex.join(["env", *assignments, *arguments] if assignments else arguments)
+
+
+def serve_command(recipe: Recipe, target: TargetSpec, head: Path | str) -> str:
+    speculation = {"method": "eagle3", "model": str(head), "num_speculative_tokens": recipe.eval.k}
+    return shell_line(
+        recipe.server.env, [*base_arguments(recipe, target), "--speculative-config", json.dumps(speculation)]
+    )
+
+
+def extraction_arguments(
+    recipe: Recipe, target: TargetSpec, aux_layers: Sequence[int], folder: Path | str
+) -> list[str]:
+    """A server that also writes each request's states to `folder`. It needs CONNECTOR_FOLDER on PYTHONPATH."""
+    final = target.emits_final_state if recipe.server.top_logprobs is None else not recipe.server.top_logprobs
+    layers = [*aux_layers, *[target.num_hidden_layers] * final]
+    speculation = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
+    }
+    transfer = {
+        "kv_connector": "ChunkedStatesConnector",
+        "kv_connector_module_path": "eagle_train_connector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(folder)},
+    }
+    return [
+        *base_arguments(recipe, target),
+        "--speculative-config",
+        json.dumps(speculation),
+        "--kv-transfer-config",
+        json.dumps(transfer),
+    ]

@@ -1,0 +1,1 @@
+"""Training: packing, the unrolled step, the optimizer, the loop and its checkpoints."""

@@ -1,0 +1,79 @@
+"""Take an optimizer step through accelerate, in one process. `zero.py` does the same under DeepSpeed."""
+
+from collections.abc import Sequence
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from eagle_train.recipe.model import ComputeSettings, TrainSettings
+from eagle_train.training.objective import Objective
+from eagle_train.training.optimizer import HeadOptimizer, Partition
+from eagle_train.training.packing import PackedBatch
+
+
+def compute_dtype(compute: ComputeSettings, on_gpu: bool) -> torch.dtype:
+    return (
+        torch.bfloat16
+        if compute.precision == "bfloat16" or (compute.precision == "auto" and on_gpu)
+        else torch.float32
+    )
+
+
+class Engine:
+    accelerator: Accelerator
+    optimizer: HeadOptimizer
+
+    def __init__(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
+        """The head arrives in float32, and keeps those values as its master weights."""
+        self.objective, self.settings = objective, settings
+        self.accelerator = Accelerator()
+        objective.to(self.device)
+        self._masters = {
+            name: parameter.detach().clone() for name, parameter in objective.head.named_parameters()
+        }
+        self.model = self.accelerator.prepare(
+            objective.to(compute_dtype(compute, self.device.type == "cuda"))
+        )
+        self.optimizer = HeadOptimizer(self._masters, settings, Partition())
+
+    @property
+    def device(self) -> torch.device:
+        return self.accelerator.device
+
+    @property
+    def rank(self) -> int:
+        return self.accelerator.process_index
+
+    @property
+    def ranks(self) -> int:
+        return self.accelerator.num_processes
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over all ranks."""
+        return self.accelerator.reduce(values.to(self.device), "sum")
+
+    def step(self, batches: Sequence[tuple[PackedBatch, float]]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each batch comes with its loss's scale. Returns this rank's loss and counts, and the gradient norm."""
+        losses, counts = [], []
+        for index, (batch, scale) in enumerate(batches):
+            loss, count = self.model(batch)
+            self._backward(loss * scale, last=index == len(batches) - 1)
+            losses.append(loss.detach() * scale)
+            counts.append(count * (scale > 0))
+        return torch.stack(losses).sum(), torch.stack(counts).sum(0), self._update()
+
+    def _backward(self, loss: Tensor, *, last: bool) -> None:
+        self.accelerator.backward(loss)
+        for name, parameter in self.objective.head.named_parameters():
+            master, gradient = self._masters[name], parameter.grad
+            assert gradient is not None
+            master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+            parameter.grad = None
+
+    def _update(self) -> Tensor:
+        norm = self.accelerator.clip_grad_norm_(list(self._masters.values()), self.settings.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.objective.head.load_state_dict(self._masters)
+        return norm

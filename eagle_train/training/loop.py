@@ -1,0 +1,162 @@
+"""The training loop. It is the same for one process and for many ranks."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from eagle_train.errors import EagleTrainError
+from eagle_train.head.acceptance import Acceptance
+from eagle_train.progress import log, track
+from eagle_train.recipe.model import Recipe
+from eagle_train.store.features import FeatureStore
+from eagle_train.training.checkpoints import Checkpoints, Saved
+from eagle_train.training.engine import Engine
+from eagle_train.training.loader import load_steps
+from eagle_train.training.optimizer import peak_rate
+from eagle_train.training.schedule import Item, rate_factor
+from eagle_train.training.scoring import score, total
+from eagle_train.training.tracking import Tracker
+
+VALIDATIONS = 10
+SAVING_SHARE = 0.05
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Collect SIGTERM and Ctrl-C, so that the step can end and be saved."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _memory_gb(device: torch.device) -> float:
+    used = (
+        torch.cuda.max_memory_allocated(device)
+        if device.type == "cuda"
+        else psutil.Process().memory_info().rss
+    )
+    return used / 1e9
+
+
+@dataclass
+class Trainer:
+    engine: Engine
+    recipe: Recipe
+    store: FeatureStore
+    steps: Sequence[list[Item]]
+    validation: Sequence[str]
+    folder: Path
+    run_id: str
+
+    def __post_init__(self) -> None:
+        self.checkpoints = Checkpoints(self.folder / "checkpoints", self.recipe.compute.keep_checkpoints)
+        self._best = -math.inf
+        self._next_save = 0.0
+
+    def run(self) -> None:
+        """Go on from the latest checkpoint to the last step. A signal saves, then raises KeyboardInterrupt."""
+        engine, done = self.engine, self._resume()
+        count, compute = len(self.steps), self.recipe.compute
+        interval = self.recipe.train.eval_every or math.ceil(count / VALIDATIONS)
+        peak = peak_rate(self.recipe.train, engine.objective.head.spec.hidden_size)
+        with ExitStack() as stack:
+            stops = stack.enter_context(_stop_requests())
+            tracker = (
+                stack.enter_context(closing(Tracker(self.folder, self.recipe, self.run_id, done)))
+                if engine.rank == 0
+                else None
+            )
+            advance = stack.enter_context(track("Training", count, "steps", done))
+            started = time.monotonic()
+            for step, batches in enumerate(
+                load_steps(self.store, self.steps[done:], engine, compute.micro_batch_tokens), done + 1
+            ):
+                rate = peak * rate_factor(step - 1, count, self.recipe.train.warmup)
+                engine.optimizer.schedule(rate, step)
+                loss, counts, norm = engine.step(batches)
+                due = (
+                    step % compute.save_every == 0
+                    if compute.save_every
+                    else time.monotonic() >= self._next_save
+                )
+                votes = torch.tensor([float(bool(stops)), float(due)], device=loss.device)
+                stop, save, mean_loss, *tallies = engine.sum(
+                    torch.cat([votes, loss[None], counts.flatten()])
+                ).tolist()
+                metrics = self._metrics(step, mean_loss, float(norm), tallies, time.monotonic() - started)
+                validation = self._validate() if step % interval == 0 or step == count else None
+                if validation is not None:
+                    metrics["validation_acceptance_length"] = validation
+                    log.info(
+                        "Step %d: loss %.3f, validation acceptance length %.3f", step, mean_loss, validation
+                    )
+                if tracker:
+                    tracker.record(step, metrics | {"learning_rate": rate})
+                if stop or save or validation is not None:
+                    self._save(step, validation)
+                if stop:
+                    raise KeyboardInterrupt
+                advance(1)
+                started = time.monotonic()
+
+    def _resume(self) -> int:
+        if best := self.checkpoints.best():
+            self._best = best.validation or -math.inf
+        if (saved := self.checkpoints.latest()) is None:
+            return 0
+        self.engine.objective.head.load_state_dict(saved.weights)
+        self.engine.optimizer.restore(saved.tensors)
+        log.info("Training goes on after step %d of %d.", saved.step, len(self.steps))
+        return saved.step
+
+    def _metrics(
+        self, step: int, loss: float, norm: float, tallies: list[float], seconds: float
+    ) -> dict[str, float]:
+        if not (math.isfinite(loss) and 0 <= norm < math.inf):
+            raise EagleTrainError(
+                f"The loss or its gradient is not finite at step {step}. Earlier checkpoints are intact",
+                f"Train again with a lower train.learning_rate, using --from {self.folder} and a new --out.",
+            )
+        right, labels = tallies[: len(tallies) // 2], tallies[len(tallies) // 2 :]
+        return {
+            "loss": loss,
+            "grad_norm": norm,
+            **{
+                f"accuracy_{j}": hits / max(rows, 1)
+                for j, (hits, rows) in enumerate(zip(right, labels, strict=True))
+            },
+            "tokens": labels[0],
+            "tokens_per_second": labels[0] / seconds,
+            "memory_gb": _memory_gb(self.engine.device),
+        }
+
+    def _validate(self) -> float:
+        engine, k = self.engine, self.recipe.eval.k
+        samples = map(self.store.read, self.validation[engine.rank :: engine.ranks])
+        own = total(score(engine.objective.head, samples, k, engine.objective.kernel), k)
+        rounds, *accepted = engine.sum(torch.tensor([own.rounds, *own.accepted])).tolist()
+        return Acceptance(rounds, tuple(accepted)).length
+
+    def _save(self, step: int, validation: float | None) -> None:
+        started = time.monotonic()
+        best = validation is not None and validation > self._best
+        if best and validation is not None:
+            self._best = validation
+        tensors = self.engine.optimizer.export(keep=self.engine.rank == 0)
+        if self.engine.rank == 0:
+            self.checkpoints.save(Saved(step, validation, tensors), best=best)
+        self.engine.accelerator.wait_for_everyone()
+        self._next_save = time.monotonic() + (time.monotonic() - started) / SAVING_SHARE

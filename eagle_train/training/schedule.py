@@ -1,0 +1,91 @@
+"""Which samples make each step, and how a step is shared among ranks.
+
+Steps depend only on the data and the seed, so a run resumes on any number of ranks.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from eagle_train.recipe.model import TrainSettings
+
+STEPS_AN_EPOCH = 100
+BATCH_TOKENS_RANGE = 512, 32768
+CONTEXT_ROW_COST = 0.1
+"""A prompt row's cost beside a live row's: it gives one key and value, and no steps."""
+
+
+@dataclass(frozen=True)
+class Item:
+    key: str
+    conversation: str
+    prompt_tokens: int
+    supervised: int
+    weight: float = 1.0
+
+
+def batch_tokens(settings: TrainSettings, epoch_tokens: float) -> int:
+    low, high = BATCH_TOKENS_RANGE
+    return settings.batch_tokens or max(low, min(high, int(epoch_tokens / STEPS_AN_EPOCH)))
+
+
+def plan_steps(items: Sequence[Item], settings: TrainSettings) -> list[list[Item]]:
+    """Conversations are shuffled whole, so that their turns meet in a batch and share their history."""
+    size = batch_tokens(settings, sum(item.supervised * item.weight for item in items))
+    conversations = [list(turns) for _, turns in groupby(items, lambda item: item.conversation)]
+    steps: list[list[Item]] = []
+    filled = size
+    for epoch in range(settings.epochs):
+        chance = random.Random(f"{settings.seed}/{epoch}")
+        drawn = [turns for turns in conversations for _ in range(int(turns[0].weight + chance.random()))]
+        chance.shuffle(drawn)
+        for item in (item for turns in drawn for item in turns):
+            if filled >= size:
+                steps.append([])
+                filled = 0
+            steps[-1].append(item)
+            filled += item.supervised
+    return steps
+
+
+def rate_factor(step: int, steps: int, warmup: float) -> float:
+    """The share of the peak rate at `step`, counted from 0."""
+    rising = int(steps * warmup)
+    return (step + 1) / (rising + 1) if step < rising else (steps - step) / (steps - rising)
+
+
+def cost(items: Sequence[Item]) -> float:
+    """A conversation's history is counted once."""
+    longest: dict[str, int] = {}
+    for item in items:
+        longest[item.conversation] = max(longest.get(item.conversation, 0), item.prompt_tokens)
+    return sum(item.supervised for item in items) + CONTEXT_ROW_COST * sum(longest.values())
+
+
+def _fill(items: Sequence[Item], limit: float) -> list[list[Item]]:
+    groups: list[list[Item]] = []
+    for item in items:
+        if not groups or cost([*groups[-1], item]) > limit:
+            groups.append([])
+        groups[-1].append(item)
+    return groups
+
+
+def share(step: Sequence[Item], ranks: int, micro_batch_tokens: int) -> list[list[list[Item]]]:
+    """Each rank's micro-batches, balanced by cost. All ranks get equally many, so some may be empty."""
+    limit = min(micro_batch_tokens, cost(step) / ranks)
+    units = [
+        unit
+        for _, turns in groupby(step, lambda item: item.conversation)
+        for unit in _fill(list(turns), limit)
+    ]
+    loads: list[list[Item]] = [[] for _ in range(ranks)]
+    costs = [0.0] * ranks
+    for unit in sorted(units, key=cost, reverse=True):
+        lightest = costs.index(min(costs))
+        loads[lightest] += unit
+        costs[lightest] += cost(unit)
+    batches = [_fill(load, micro_batch_tokens) for load in loads]
+    rounds = max(map(len, batches))
+    return [own + [[] for _ in range(rounds - len(own))] for own in batches]

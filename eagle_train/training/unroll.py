@@ -1,0 +1,62 @@
+"""Training-time test: run the head for several steps on its own states, from every live row at once."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from eagle_train.head.network import Head
+from eagle_train.ops.attention import Attention, merge_chain
+from eagle_train.ops.visibility import Visibility
+from eagle_train.training.packing import PackedBatch
+
+
+class UnrollMemory:
+    """Step 0's entries are fixed, and seen causally. A later step's entries are seen only by their own row."""
+
+    def __init__(self, kernel: Attention, views: list[Visibility]) -> None:
+        self.kernel, self.views = kernel, views
+        self.keys: list[Tensor] = []
+        self.values: list[Tensor] = []
+
+    def add(self, keys: Tensor, values: Tensor) -> None:
+        self.keys.append(keys)
+        self.values.append(values)
+
+    def attend(self, queries: Tensor) -> Tensor:
+        step = len(self.keys) - 1
+        out, lse = self.kernel(queries, self.keys[0], self.values[0], self.views[step])
+        return merge_chain(out, lse, queries, self.keys[1:], self.values[1:]) if step else out
+
+
+def unroll(head: Head, batch: PackedBatch, steps: int, kernel: Attention) -> Tensor:
+    """[S, R, H]: the output layer's input at each step, by the row at which the draft starts.
+
+    Steps past the end of a reply run on a neighbour's tokens, so that shapes stay fixed. Callers mask them.
+    """
+    window = head.spec.sliding_window
+    view = Visibility(batch.live, batch.ends, batch.positions, window)
+    views = [replace(view, window=window - step) if window else view for step in range(steps)]
+    every_row = replace(view, rows=torch.arange(len(batch.ends), device=batch.ends.device))
+    memories = [UnrollMemory(kernel, [every_row, *views[1:]]) for _ in head.stack[:-1]] + [
+        UnrollMemory(kernel, views)
+    ]
+
+    state, hidden = head.outputs(head.start(batch.tokens, batch.aux, batch.positions, memories, batch.live))
+    states, positions = [state], batch.positions[batch.live]
+    for step in range(1, steps):
+        state, hidden = head.outputs(
+            head.step(batch.labels.roll(1 - step), hidden, positions + step, memories)
+        )
+        states.append(state)
+    return torch.stack(states)
+
+
+def by_label(x: Tensor) -> Tensor:
+    """Move step j of [S, R, ...] on by j rows, so that a column's steps all predict the same token."""
+    return torch.stack([rows.roll(step, 0) for step, rows in enumerate(x)])
+
+
+def has_label(batch: PackedBatch, steps: int) -> Tensor:
+    """[S, R] bool, by starting row."""
+    return batch.remaining > torch.arange(steps, device=batch.remaining.device)[:, None]
