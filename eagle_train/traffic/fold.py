@@ -67,6 +67,10 @@ def _turns(index: Index, conversation: Numbers) -> Numbers:
     candidates = np.flatnonzero(index.wanted & (conversation >= 0)[index.entry])
     entry = index.entry[candidates]
     point = index.history[candidates] ^ scramble(conversation.astype(np.uint64), 2)[entry]
+    # A request that was logged without its reply may find it in the history of a later one.
+    kept = index.kept[candidates]
+    useful = kept | (find(np.sort(point[kept]), point) < 0)
+    candidates, entry, point = candidates[useful], entry[useful], point[useful]
     distance = index.last[entry] - candidates
     chosen = distance == 0
     chosen[best(point, distance, index.request[candidates])] = True

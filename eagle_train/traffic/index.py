@@ -22,7 +22,8 @@ _ENTRY = np.dtype(
     [(name, np.uint64) for name in ("file", "line", "session", "label", "identity", "turns", "replied")]
 )
 _TURN = np.dtype([(name, np.uint64) for name in ("history", "request")])
-_SIZE = np.dtype([(name, np.uint32) for name in ("end", "characters", "wanted")])
+_SIZE = np.dtype([(name, np.uint32) for name in ("end", "characters", "flags")])
+_WANTED, _KEPT = 1, 2
 _ROLE_SEEDS = {"system": 1, "user": 2, "tool": 3, "assistant": 4}
 
 
@@ -61,6 +62,8 @@ class Index:
     end: NDArray[np.uint32]
     characters: NDArray[np.uint32]
     wanted: Mask
+    kept: Mask
+    """For each turn, whether its logged reply is used."""
     entry: Numbers
     """For each turn, its entry."""
     last: Numbers
@@ -79,9 +82,9 @@ class Indexer:
 
     def add(self, entry: Entry, place: Place) -> None:
         ends = entry.turns()
-        if entry.context_only:
-            while ends and ends[-1] in entry.context_only:
-                del entry.messages[ends.pop() :]
+        while ends and ends[-1] in entry.context_only:
+            ends.pop()
+            del entry.messages[ends[-1] + 1 if ends else 0 :]
         messages = entry.messages
         if not ends:
             raise Unusable("no_turn")
@@ -89,7 +92,8 @@ class Indexer:
         turns: list[int] = []
         sizes: list[int] = []
         excluded = set(entry.context_only)
-        exact = hash64(encode((entry.tools, entry.template_kwargs, entry.sampling)))
+        # Nested as deeply as in a row that is written, so that too deep a row fails here and is named.
+        exact = hash64(encode([[(entry.tools, entry.template_kwargs, entry.sampling)]]))
         history = characters = start = asked = 0
         for end in ends:
             for message in messages[start:end]:
@@ -107,13 +111,16 @@ class Indexer:
             if entry.rendered is not None:
                 as_sent = encode((rendered_prompt(entry, end, last), entry.sampling))
                 request = identity = hash64(as_sent)
+            flags = 0 if end in excluded else _WANTED
             if self._keep and (reply := kept_reply(entry, end, last, self._keep)):
+                flags |= _KEPT
                 request = hash64(encode(reply), request)
             turns += history, request
-            sizes += end, min(characters, 2**32 - 1), end not in excluded
+            sizes += end, min(characters, 2**32 - 1), flags
         if not asked:
             raise Unusable("no_turn")
-        encode(messages[start:])  # Fails here, where the row can be named, if it could not be written later.
+        if "tool_calls" in messages[-1]:
+            encode(messages[-1])
 
         self._turns.extend(turns)
         self._sizes.extend(sizes)
@@ -139,7 +146,8 @@ class Indexer:
             turns["request"],
             sizes["end"],
             sizes["characters"],
-            sizes["wanted"] > 0,
+            sizes["flags"] & _WANTED > 0,
+            sizes["flags"] & _KEPT > 0,
             np.repeat(np.arange(len(entries)), counts),
             np.cumsum(counts) - 1,
             list(self._files),

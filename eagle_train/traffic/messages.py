@@ -36,7 +36,7 @@ def tool_call(name: Any, arguments: Any, call_id: Any = None) -> dict[str, Any]:
 
 
 def tool_result(content: Any, call_id: Any = None) -> Message:
-    if isinstance(content, dict | list) and not _is_parts(content):
+    if isinstance(content, (dict, list)) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     return {"role": "tool", "content": text_of(content), "tool_call_id": str(call_id) if call_id else None}
 
@@ -68,9 +68,13 @@ def _is_parts(content: Any) -> bool:
 def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
+    if "type" not in part:
+        part = with_field_names(part)
     kind = (part.get("type") or ("text" if "text" in part else "")).lower()
     if kind not in _TEXT_PARTS:
         raise Unusable("images" if _is_media(kind or " ".join(part)) else "unsupported_content")
+    if part.keys().isdisjoint(("text", "content", "refusal")):
+        raise Unusable("bad_shape")
     return text_of(part.get("text") or part.get("content") or part.get("refusal"))
 
 
@@ -92,27 +96,14 @@ def system_prompt(content: Any) -> list[Message]:
     return [{"role": "system", "content": text}] if text else []
 
 
-def _convert(raw: dict[str, Any]) -> list[Message]:
-    """One logged message. Anthropic and OpenTelemetry keep calls and results among its parts."""
-    if not ("role" in raw and "content" in raw):
-        raw = with_field_names(raw)
-    role = ROLES.get((raw.get("role") or raw.get("from") or raw["type"]).strip().lower())
-    if role is None:
-        raise Unusable("unknown_role")
-    if role != "assistant" and raw.keys().isdisjoint(("content", "parts", "value", "text")):
-        raise Unusable("bad_shape")
-    if raw.get("images") or raw.get("audio"):
-        raise Unusable("images")
-    content = next(
-        (raw[key] for key in ("content", "parts", "value", "text") if raw.get(key) is not None), None
-    )
-
-    texts, thoughts, calls, results = [], [], [], []
+def _sort_parts(content: Any, role: str) -> tuple[list[str], str, list[dict[str, Any]], list[Message]]:
+    """Text, reasoning, calls and results: Anthropic and OpenTelemetry keep them all among the parts."""
+    texts, reasoning, calls, results = [], "", [], []
     parts: list[Any] = content if isinstance(content, list) else [content]
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning", "redacted_thinking"):
-            thoughts.append(text_of(part.get("thinking") or part.get("content") or part.get("text")))
+            reasoning += text_of(part.get("thinking") or part.get("content") or part.get("text"))
         elif kind in ("tool_use", "tool_call"):
             calls.append(tool_call(part["name"], part.get("input", part.get("arguments")), part.get("id")))
         elif kind in ("tool_result", "tool_call_response"):
@@ -120,16 +111,35 @@ def _convert(raw: dict[str, Any]) -> list[Message]:
             results.append(tool_result(answer, part.get("tool_use_id") or part.get("id")))
         elif part is not None:
             texts.append(tool_result(part)["content"] if role == "tool" and not kind else text_of(part))
+    return texts, reasoning, calls, results
+
+
+def _convert(raw: dict[str, Any]) -> list[Message]:
+    """One logged message, after any tool results that it holds."""
+    if not ("role" in raw and "content" in raw):
+        raw = with_field_names(raw)
+    role = ROLES.get((raw.get("role") or raw.get("from") or raw["type"]).strip().lower())
+    if role is None:
+        raise Unusable("unknown_role")
+    if raw.get("images") or raw.get("audio"):
+        raise Unusable("images")
+    content = raw.get("content")
+    if content is None:
+        if role != "assistant" and raw.keys().isdisjoint(("content", "parts", "value", "text")):
+            raise Unusable("bad_shape")
+        content = raw.get("parts") or raw.get("value") or raw.get("text")
+    texts, reasoning, calls, results = (
+        ([content], "", [], []) if isinstance(content, str) else _sort_parts(content, role)
+    )
     text = "\n".join(texts)
 
     if role == "assistant":
         legacy = [raw["function_call"]] if raw.get("function_call") else []
         for call in nested(raw.get("tool_calls")) or legacy:
             function = call.get("function") or call
-            calls.append(
-                tool_call(function["name"], function.get("arguments", call.get("args")), call.get("id"))
-            )
-        reasoning = text_of(raw.get("reasoning_content") or raw.get("reasoning")) or "".join(thoughts)
+            arguments = function.get("arguments", call.get("args"))
+            calls.append(tool_call(function["name"], arguments, call.get("id")))
+        reasoning = text_of(raw.get("reasoning_content") or raw.get("reasoning") or reasoning)
         message = assistant(text or text_of(raw.get("refusal")), reasoning, calls)
     elif results and not texts:
         return results
@@ -167,6 +177,8 @@ def read_messages(logged: Iterable[Any]) -> tuple[list[Message], tuple[int, ...]
         role, content = raw.get("role"), raw.get("content")
         if len(raw) == 2 and type(content) is str and role in ("user", "assistant", "system"):
             messages.append({"role": role, "content": content})
+        elif len(raw) == 3 and type(content) is str and role == "tool" and "tool_call_id" in raw:
+            messages.append(tool_result(content, raw["tool_call_id"]))
         else:
             messages += _convert(raw)
             if raw.get("weight") == 0:

@@ -1,6 +1,7 @@
 """A request's sampling settings and template switches, under vLLM's names."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,8 @@ _ORDER = {name: position for position, name in enumerate(_NAMES)}
 _SWITCHES = frozenset(
     ("chat_template_kwargs", "enable_thinking", "reasoning", "reasoning_effort", "thinking")
 )
+_THOUSANDS = re.compile(r"\d+\.\d{3}")
+"""As in "2.000", which is 2 or 2000."""
 _UNSET = ("", "none", "null", "nan")
 
 
@@ -38,6 +41,8 @@ def _number(name: str, value: Any) -> float | None:
         text = value.strip().lower()
         if text in _UNSET:
             return None
+        if kind is int and _THOUSANDS.fullmatch(text):
+            raise Unusable("bad_sampling")
         try:
             value = (
                 int(text)

@@ -28,6 +28,7 @@ _OPENERS = re.compile(
 _CLOSER = re.compile(
     r"(?:<[|｜][^<>\s]{0,20}(?:end|eo[tm]|return)[^<>\s]{0,20}[|｜]>|<end_of_turn>|<turn\|>|</s>)\s*\Z"
 )
+_SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</?s>|<bos>|<end_of_turn>|\[gMASK\]|<sop>")
 _MEDIA = re.compile(r"<\|(?:image|image_pad|video_pad|vision_start|audio_pad)\|>|<start_of_image>")
 _TAGGED = {tag: (f"<{tag}>", f"</{tag}>") for tag in ("think", "tools", "tool_call", "tool_response")}
 
@@ -38,11 +39,11 @@ def _role(opener: re.Match[str]) -> str:
 
 
 def is_rendered(text: str) -> bool:
-    """Whether `text` has a user's turn and an assistant's. A question that only mentions a token has not."""
-    first = _OPENERS.search(text)
-    if first is None or not (first.start() == 0 or text.lstrip().startswith(("<", "["))):
-        return False
-    return {"user", "assistant"} <= {_role(opener) for opener in _OPENERS.finditer(text)}
+    """Whether `text` opens with a template's token and has another. A question may merely mention one."""
+    first = _OPENERS.match(text := text.lstrip()) or _SPECIAL_TOKEN.match(text)
+    return first is not None and any(
+        pattern.search(text, first.end()) for pattern in (_OPENERS, _SPECIAL_TOKEN)
+    )
 
 
 def is_cut(prompt: str) -> bool:
@@ -105,8 +106,9 @@ def from_rendered(prompt: str | list[int], reply: str | None) -> Entry:
         _add_turn(entry, "user", " ".join(map(str, prompt)))
     elif _MEDIA.search(prompt):
         raise Unusable("images")
-    elif is_rendered(prompt):
+    elif is_rendered(prompt) and any(_role(opener) == "user" for opener in _OPENERS.finditer(prompt)):
         openers = list(_OPENERS.finditer(prompt))
+        _add_turn(entry, "system", _SPECIAL_TOKEN.sub("", prompt[: openers[0].start()]).strip())
         for opener, end in zip(
             openers, [*(later.start() for later in openers[1:]), len(prompt)], strict=True
         ):
@@ -123,8 +125,12 @@ def from_text(text: str, reply: str | None = None) -> Entry:
     """A prompt that is either a user's words or already rendered, perhaps with its last reply."""
     if not is_rendered(text):
         return Entry([{"role": "user", "content": text}, *([assistant(reply)] if reply else [])])
-    start = reply_starts(text)[-1]
-    last = _unclosed(text[start:])
-    if not reply and not is_cut(text) and last != text[start:]:
+    if is_cut(text):
+        # It lacks the assistant's opening, so only its messages, templated afresh, make a prompt.
+        entry = from_rendered(text, reply)
+        entry.rendered = entry.rendered_reply = None
+        return entry
+    start = max(reply_starts(text), default=len(text))
+    if not reply and (last := _unclosed(text[start:])) != text[start:]:
         return from_rendered(text[:start], last)
     return from_rendered(text, reply)

@@ -51,29 +51,32 @@ def _difference(row: Row, last: Row) -> Row:
     return changes
 
 
-def to_row(name: str, last: Entry, earlier: list[Entry]) -> Row:
-    names: Row = {"id": name, "session_id": name} if last.session else {"id": name}
-    if not earlier:
-        return names | _row(last)
-    logged = {entry.turns()[-1] for entry in earlier}
-    unlearned = set(last.context_only) - logged
-
-    def plain_row(entry: Entry) -> Row:
-        return _row(replace(entry, context_only=tuple(unlearned.intersection(entry.context_only))))
-
-    row = plain_row(last)
-    changes = [_difference(plain_row(entry), row) for entry in earlier]
+def _is_implied(entry: Entry, last: Entry) -> bool:
+    """Whether `last` alone gives the request that `entry` logged."""
     return (
-        names
-        | row
-        | (
-            {EARLIER: changes}
-            if any(
-                change.keys() != {"messages"} or isinstance(change["messages"], list) for change in changes
+        entry.rendered is None
+        and last.rendered is None
+        and all(
+            (
+                entry.messages == last.messages[: len(entry.messages)],
+                entry.sampling == last.sampling,
+                entry.tools == last.tools,
+                entry.template_kwargs == last.template_kwargs,
+                entry.model == last.model,
             )
-            else {}
         )
     )
+
+
+def to_row(name: str, last: Entry, earlier: list[Entry]) -> Row:
+    names: Row = {"id": name, "session_id": name} if last.session else {"id": name}
+    if last.context_only:
+        asked = {end for entry in earlier for end in entry.turns() if end not in entry.context_only}
+        last = replace(last, context_only=tuple(set(last.context_only) - asked))
+    row = _row(last)
+    if all(_is_implied(entry, last) for entry in earlier):
+        return names | row
+    return names | row | {EARLIER: [_difference(_row(entry), row) for entry in earlier]}
 
 
 def _entry(row: Row, response: Any) -> Entry:

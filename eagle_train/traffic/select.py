@@ -21,7 +21,7 @@ class Selection:
     split: Numbers
     """For each conversation, a position in `SPLITS`, or `UNUSED`."""
     turns: Numbers
-    """The turns to answer, by conversation, thread and position."""
+    """The turns to answer, in order."""
 
 
 def _matches(pattern: str, file: File) -> bool:
@@ -67,6 +67,16 @@ def _unshared(index: Index, folded: Folded, split: Numbers) -> Numbers:
     return folded.turns[kept]
 
 
+def _in_order(index: Index, folded: Folded, turns: Numbers) -> Numbers:
+    """By conversation, then by fresh start (as after compaction) in order of appearance, then by length."""
+    entry = index.entry[turns]
+    conversation = folded.conversation[entry]
+    opening = index.history[index.last[entry] + 1 - index.entries["turns"][entry].astype(np.intp)]
+    starts = opening ^ scramble(conversation.astype(np.uint64), 7)
+    _, first, start = np.unique(starts, return_index=True, return_inverse=True)
+    return turns[np.lexsort((index.end[turns], first[start], conversation))]
+
+
 def select(index: Index, folded: Folded, settings: TrafficSettings, *, hold_out: bool) -> Selection:
     chosen = _sample(index, folded, settings.limit)
     split = assign(index, folded, chosen, settings) if hold_out else np.where(chosen, TRAIN, UNUSED)
@@ -80,9 +90,4 @@ def select(index: Index, folded: Folded, settings: TrafficSettings, *, hold_out:
         conversation = folded.conversation[index.entry[turns]]
         turns = turns[rank(conversation, scramble(index.request[turns], 5)) < settings.max_turns]
 
-    turns.sort()
-    entry, end = index.entry[turns], index.end[turns]
-    thread = folded.thread[entry]
-    opens = np.full(len(folded.thread), 2**32 - 1, np.uint32)
-    np.minimum.at(opens, thread, end)
-    return Selection(split, turns[np.lexsort((end, thread, opens[thread], folded.conversation[entry]))])
+    return Selection(split, _in_order(index, folded, np.sort(turns)))

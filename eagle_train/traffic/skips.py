@@ -13,6 +13,10 @@ REASONS: dict[str, tuple[str, str]] = {
     "malformed": ("not valid JSON or CSV, or cut short", "Repair or remove the row."),
     "not_utf8": ("not UTF-8 text", "Save the file as UTF-8 (in Excel: CSV UTF-8)."),
     "too_long": (f"over {MAX_ROW_CHARACTERS // 2**20} MiB in one row", "Write one request a line."),
+    "too_long_document": (
+        f"over {MAX_ROW_CHARACTERS // 2**20} MiB in one item, so the file was read no further",
+        "Save it as a list of requests, or as JSONL.",
+    ),
     "too_deep": (f"nested more than {MAX_DEPTH} levels deep", "Remove the row."),
     "damaged_file": ("the file is cut or damaged from here on", "Copy or export it again."),
     "unreadable_file": ("a file that is not a log or a table", "Move it out, or pass it alone to see why."),
@@ -73,7 +77,9 @@ class Skips:
                 "count": count,
                 "cause": REASONS[reason][0],
                 "fix": REASONS[reason][1],
-                "places": [{"file": place.file.name, "line": place.line} for place in self._places[reason]],
+                "places": [
+                    {"file": place.file.name, "line": place.line} for place in sorted(self._places[reason])
+                ],
             }
             for reason, count in self.counts.most_common()
         }

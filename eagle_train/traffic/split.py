@@ -5,7 +5,7 @@ import numpy as np
 from eagle_train.errors import InputError
 from eagle_train.recipe.traffic import TrafficSettings
 from eagle_train.records import Split
-from eagle_train.traffic.arrays import copies, scramble, starts
+from eagle_train.traffic.arrays import best, copies, find, scramble, starts
 from eagle_train.traffic.fold import Folded
 from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
 
@@ -31,6 +31,14 @@ def _openings(index: Index, folded: Folded) -> Hashes:
     return openings
 
 
+def _has_own_turn(index: Index, folded: Folded, openings: Hashes) -> Mask:
+    """A conversation whose every turn is also under another opening would be emptied by holding it out."""
+    history, conversation = index.history[folded.turns], folded.conversation[index.entry[folded.turns]]
+    distinct = best(history ^ scramble(openings, 6)[conversation])
+    shared = np.unique(history[distinct][copies(history[distinct]) > 1])
+    return np.bincount(conversation[find(shared, history) < 0], minlength=len(openings)) > 0
+
+
 def _hold(split: Numbers, name: int, order: Numbers, draw: Hashes, settings: TrafficSettings) -> None:
     """Give `name` the conversations that come first in `order`, in whole groups of one opening."""
     ordered = draw[order]
@@ -47,18 +55,19 @@ def _hold(split: Numbers, name: int, order: Numbers, draw: Hashes, settings: Tra
 
 def assign(index: Index, folded: Folded, chosen: Mask, settings: TrafficSettings) -> Numbers:
     """Each conversation's split."""
-    openings = _openings(index, folded)
-    if len(np.unique(openings[chosen])) < len(SPLITS):
-        openings = index.history[index.last[folded.head]]
-    if (distinct := len(np.unique(openings[chosen]))) < len(SPLITS):
+    for openings in (_openings(index, folded), index.history[index.last[folded.head]]):
+        eligible = chosen & _has_own_turn(index, folded, openings)
+        if (distinct := len(np.unique(openings[eligible]))) >= len(SPLITS):
+            break
+    else:
         raise InputError(
-            f"Training, validation and test need three distinct conversations, and there are {distinct}",
+            f"Training, validation and test need three distinct conversations; the traffic has {distinct}",
             "Raise --limit." if settings.limit and settings.limit < len(chosen) else "Add more traffic.",
         )
     split = np.where(chosen, TRAIN, UNUSED)
     draw = scramble(openings, 3)
     # The two splits take opposite ends of the range, so that neither moves when the share changes.
     for name, end in ((TEST, draw), (VALIDATION, ~draw)):
-        free = np.flatnonzero(split == TRAIN)
+        free = np.flatnonzero(eligible & (split == TRAIN))
         _hold(split, name, free[np.lexsort((folded.identity[free], end[free]))], end, settings)
     return split

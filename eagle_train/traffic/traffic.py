@@ -81,7 +81,7 @@ class Traffic:
             "weight": float(self._weights[file]),
         }
         # Each message is digested once, however many turns it precedes.
-        digests = [digest(message) for message in entry.messages] if entry.rendered is None else []
+        digests = [digest(message) for message in entry.messages[: index.end[turns[-1]]]]
         template = digest([entry.tools, entry.template_kwargs])
         for turn in turns:
             end, last = int(index.end[turn]), bool(turn == index.last[number])

@@ -10,10 +10,11 @@ from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
 from eagle_train.traffic.values import UNDECODABLE, parse, plain
 
 _PADDING = " \t\r\n\0\x1a\x1e\ufeff\xa0\u200b"
-_BETWEEN_ROWS = re.compile(rf"(?:[{_PADDING},\[\]]+|(?://|#)[^\n]*\n)*+")
+_COMMENT = r"(?://|#)[^\n]*\n|```\w*+"
+_BETWEEN_ROWS = re.compile(rf"(?:[{_PADDING},]+|{_COMMENT})*+")
 _JSON_LIST = re.compile(r"""\[\s*(?:[\[\]{]|//|\Z)""")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_COMMENTS = re.compile(rf"(?:[{_PADDING}]+|(?://|#)[^\n]*\n)*+")
+_COMMENTS = re.compile(rf"(?:[{_PADDING}]+|{_COMMENT})*+")
 _EXTRAS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|,(?=\s*+[\]}])')
 _BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\[{])|([\]}])')
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -23,7 +24,7 @@ def is_document(head: str) -> bool:
     """Whether values run over several lines, or one list runs on, rather than each line being a value."""
     first, newline, rest = head[_end(_COMMENTS, head, 0) :].partition("\n")
     first = first.rstrip()
-    if _JSON_LIST.match(first):
+    if _JSON_LIST.match(first) and not first.startswith("[[["):
         return not (newline and first.endswith("]") and rest.strip())
     return first.startswith("{") and (first == "{" or (not first.endswith(("}", "},")) and _continues(rest)))
 
@@ -51,7 +52,7 @@ def _line_values(line: str) -> Iterator[Any]:
             yield plain(value)
             end = _end(_COMMENTS, line, end)
         if end < len(line):
-            yield Unusable(fault.reason)
+            yield _repaired(line) if end == 0 and fault.reason == "malformed" else Unusable(fault.reason)
 
 
 def line_rows(text: Text) -> Iterator[tuple[int, Any]]:
@@ -62,7 +63,7 @@ def line_rows(text: Text) -> Iterator[tuple[int, Any]]:
             if line[0] == "{" or _JSON_LIST.match(line):
                 for value in _line_values(line.removesuffix(",")):
                     yield number, value
-            elif not line.startswith(("#", "//")):
+            elif not line.startswith(("#", "//", "```")):
                 yield number, line
 
 
@@ -86,7 +87,7 @@ def _repaired(source: str) -> Any:
             return Unusable(fault.reason)
 
 
-def _next_row(buffer: str, start: int) -> tuple[Any, int] | None:
+def _next_row(buffer: str, start: int, final: bool) -> tuple[Any, int] | None:
     """The row at `start` and its end, or None if the buffer stops inside it."""
     try:
         value, end = _decode(buffer, start)
@@ -94,39 +95,44 @@ def _next_row(buffer: str, start: int) -> tuple[Any, int] | None:
             return Unusable("not_utf8"), end
         if _SURROGATE_ESCAPE.search(buffer, start, end):
             value = plain(value)
-        return (value if isinstance(value, dict) else Unusable("unknown_format")), end
+        return (value if isinstance(value, dict | list) else Unusable("unknown_format")), end
+    except json.JSONDecodeError as error:
+        if not final and (error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16):
+            return None
     except (ValueError, RecursionError):
         pass
     # The next row opens at the same indent. Without line breaks, only the brackets show where.
     indent = buffer[buffer.rfind("\n", 0, start) + 1 : start]
     following = buffer.find(f"\n{indent}{{", start) if not indent.strip() else -1
-    closed = _balanced_end(buffer, start) if buffer.startswith("{", start) else None
+    closed = _balanced_end(buffer, start) if buffer[start] in "{[" else None
     if closed and (following < 0 or closed <= following):
         return _repaired(buffer[start:closed]), closed
     return (Unusable("malformed"), following) if following >= 0 else None
 
 
 def document_rows(text: Text) -> Iterator[tuple[int, Any]]:
-    """The objects of top-level lists, and top-level objects, holding one at a time."""
+    """The items of top-level lists, and top-level objects, holding one at a time."""
     buffer, at, line = "", 0, 1
-    unclosed = False
+    in_list = final = False
     while True:
         start = _end(_BETWEEN_ROWS, buffer, at)
-        found = _next_row(buffer, start) if start < len(buffer) else None
-        if found is None and len(buffer) - at > MAX_ROW_CHARACTERS:
-            yield line + buffer.count("\n", at, start), Unusable("too_long")
-            yield line + buffer.count("\n", at), Unusable("damaged_file")
+        here = line + buffer.count("\n", at, start)
+        if buffer.startswith("]" if in_list else ("[", "]"), start):
+            in_list, at, line = buffer[start] == "[", start + 1, here
+        elif start < len(buffer) and (found := _next_row(buffer, start, final)):
+            value, at = found
+            yield here, value
+            line = here + buffer.count("\n", start, at)
+        elif len(buffer) - start > MAX_ROW_CHARACTERS:
+            yield here, Unusable("too_long_document")
             return
-        if found is None and (more := text.read(max(2**20, len(buffer) - at))):
-            buffer, at = buffer[at:] + more, 0
-            continue
-        opening, closing = buffer.rfind("[", at, start), buffer.rfind("]", at, start)
-        unclosed = unclosed if opening == closing else opening > closing
-        line += buffer.count("\n", at, start)
-        if found is None:
-            if start < len(buffer) or unclosed:
-                yield line, Unusable("damaged_file")
+        elif final:
+            if start < len(buffer) or in_list:
+                yield here, Unusable("damaged_file")
             return
-        value, at = found
-        yield line, value
-        line += buffer.count("\n", start, at)
+        else:
+            # Keep the indent of a row that has begun.
+            keep = max(at, buffer.rfind("\n", at, start))
+            more = text.read(max(2**20, len(buffer) - keep))
+            line += buffer.count("\n", at, keep)
+            buffer, at, final = buffer[keep:] + more, 0, not more

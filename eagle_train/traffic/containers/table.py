@@ -71,5 +71,5 @@ def rows(text: Text, header: Header) -> Iterator[tuple[int, Any]]:
             return
         if too_long:
             yield line, Unusable("too_long")
-        elif any(cell.strip() for cell in cells) and cells != header.names:
+        elif any(cell.strip() for cell in cells) and cells not in (header.names, ["```"]):
             yield line, _row(cells, names)

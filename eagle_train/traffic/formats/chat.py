@@ -31,7 +31,8 @@ class MessageRows(Reader):
         self._starts: dict[str, Place] = {}
 
     def read(self, row: Row, place: Place) -> None:
-        session = session_of(row) or ""
+        other = (identifier(row.get(name)) for name in ("conversation", "session", "chat_id", "dialogue_id"))
+        session = session_of(row) or next(filter(None, other), "")
         self._starts.setdefault(session, place)
         self._shelf.put(session, row)
 

@@ -7,6 +7,7 @@ from eagle_train.traffic.bodies import from_body
 from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.messages import ROLES, text_of
+from eagle_train.traffic.rendered import is_rendered
 from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
 
 
@@ -82,5 +83,7 @@ class PromptCompletion(_Dataset):
         turns = nested_or_text(prompt)
         if isinstance(turns, list) and turns and isinstance(turns[0], dict) and "role" in turns[0]:
             self.emit_body(row, place, reply, messages=turns)
+        elif (context := _first(row, "input", "context")) and not is_rendered(text_of(prompt)):
+            self.emit_body(row, place, reply, prompt=text_of([prompt, context]))
         else:
             self.emit_body(row, place, reply, prompt=prompt)

@@ -44,7 +44,11 @@ class Chains:
         while ready:
             (entry, instructions, own, place, format_name), history, session = ready.pop()
             entry.messages[instructions:instructions] = history
-            entry.session = entry.session or session
+            entry.session = entry.session or session or own
+            # The history's own turns were logged, each with its own instructions.
+            entry.context_only = tuple(
+                at for at, message in enumerate(history, instructions) if message["role"] == "assistant"
+            )
             if own:
                 history = entry.messages[instructions:]
                 self._histories.put(own, (history, entry.session))
@@ -84,7 +88,8 @@ def _api(body: Row, response: Any) -> str:
 
 
 class Exchange(ChainReader):
-    signatures = ({"request"}, {"input"})
+    def claims(self, fields: frozenset[str]) -> bool:
+        return "request" in fields or ("input" in fields and fields.isdisjoint(("prompt", "question")))
 
     def read(self, row: Row, place: Place) -> None:
         body = nested_or_text(row["request"]) if "request" in row else row
