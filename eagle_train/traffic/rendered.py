@@ -4,6 +4,7 @@ They are replayed as logged. Reading them back into messages serves only to fold
 """
 
 import re
+from functools import lru_cache
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry
@@ -52,6 +53,7 @@ def is_cut(prompt: str) -> bool:
     return bool(openers) and _role(openers[-1]) != "assistant"
 
 
+@lru_cache(maxsize=1)
 def reply_starts(text: str) -> list[int]:
     """Where the text of each assistant message begins."""
     return [opener.end() for opener in _OPENERS.finditer(text) if _role(opener) == "assistant"]

@@ -68,13 +68,14 @@ def _is_implied(entry: Entry, last: Entry) -> bool:
     )
 
 
-def to_row(name: str, last: Entry, earlier: list[Entry]) -> Row:
+def to_row(name: str, last: Entry, earlier: list[Entry], *, branched: bool) -> Row:
+    """Where a conversation has `branched`, another thread could imply other settings for a shared turn."""
     names: Row = {"id": name, "session_id": name} if last.session else {"id": name}
     if last.context_only:
         asked = {end for entry in earlier for end in entry.turns() if end not in entry.context_only}
         last = replace(last, context_only=tuple(set(last.context_only) - asked))
     row = _row(last)
-    if all(_is_implied(entry, last) for entry in earlier):
+    if all(not branched and _is_implied(entry, last) for entry in earlier):
         return names | row
     return names | row | {EARLIER: [_difference(_row(entry), row) for entry in earlier]}
 

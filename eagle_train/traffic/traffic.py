@@ -120,11 +120,15 @@ class Traffic:
         length = self._index.end[self._index.last[entries]]
         entries = entries[np.lexsort((length, folded.thread[entries], folded.conversation[entries]))]
         conversations = folded.conversation[entries]
-        members = _columns(conversations, folded.thread[entries], folded.head[conversations], entries)
-        for (conversation, thread, head), group in groupby(members, itemgetter(0, 1, 2)):
+        threads = np.bincount(conversations[folded.thread[entries] == entries])[conversations]
+        members = _columns(
+            conversations, folded.thread[entries], folded.head[conversations], threads, entries
+        )
+        for (conversation, thread, head, count), group in groupby(members, itemgetter(0, 1, 2, 3)):
             last = self._spool[thread]
             name = self._name(conversation, last if head == thread else self._spool[head])
-            yield to_row(name, last, [self._spool[member[3]] for member in group if member[3] != thread])
+            earlier = [self._spool[member[-1]] for member in group if member[-1] != thread]
+            yield to_row(name, last, earlier, branched=count > 1)
 
 
 def _nothing_usable(paths: Sequence[str], details: dict[str, dict[str, Any]]) -> InputError:

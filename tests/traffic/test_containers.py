@@ -152,8 +152,9 @@ def test_a_cell_may_exceed_the_csv_modules_default(load):
 
 
 def test_a_decompression_bomb_is_refused(load):
-    with pytest.raises(InputError, match="expands to more than 500 times"):
-        load(zstandard.compress(b" " * 2**24) * 1000)
+    for compress in (gzip.compress, zstandard.compress):
+        with pytest.raises(InputError, match="expands to more than"):
+            load(compress(b" " * 2**23) * 200)
 
 
 @pytest.mark.parametrize(

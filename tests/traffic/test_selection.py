@@ -77,6 +77,16 @@ def test_no_history_crosses_a_split_and_no_split_is_empty(load, chat, logged, sh
     assert sizes["train"] and 1 <= sizes["validation"] <= cap and 1 <= sizes["test"] <= cap
 
 
+def test_written_rows_keep_the_settings_of_a_turn_that_branches_share(load, chat):
+    for seeds in ((1, 2), (2, 1)):
+        branches = [
+            chat("q", "a", text, session_id="s", seed=seed) for text, seed in zip("xy", seeds, strict=True)
+        ]
+        for seed in seeds:
+            rows = load([chat("q", session_id="s", seed=seed), *branches]).rows
+            assert load(rows).requests[0].sampling.seed == seed
+
+
 def test_each_turn_keeps_its_own_settings_and_its_own_history(load, chat):
     first, second = chat("q1", temperature=0.1), chat("q1", "<think>hm</think> a1", "q2", temperature=0.2)
     third = chat("q1", "a1", "q2", "a2", "q3", temperature=0.3)

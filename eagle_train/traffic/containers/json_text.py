@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from eagle_train.traffic.containers.streams import Text
@@ -56,9 +57,9 @@ def _line_values(line: str) -> Iterator[Any]:
 
 
 def line_rows(text: Text) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(text.lines(), 1):
-        if line is None:
-            yield number, Unusable("too_long")
+    for number, line in filter(itemgetter(1), enumerate(text.lines(), 1)):
+        if isinstance(line, Unusable):
+            yield number, line
         elif line := line.strip(_PADDING):
             if line[0] == "{" or _JSON_LIST.match(line):
                 for value in _line_values(line.removesuffix(",")):

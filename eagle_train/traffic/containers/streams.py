@@ -7,17 +7,20 @@ import io
 import json
 import lzma
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from eagle_train.errors import InputError
 from eagle_train.traffic.containers.paths import STDIN
-from eagle_train.traffic.skips import MAX_ROW_CHARACTERS
+from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
 from eagle_train.traffic.values import UNDECODABLE
 
-MAX_EXPANSION = 500
+MAX_GZIP_EXPANSION = 500
+MAX_EXPANSION = 5000
+"""Unlike gzip, the other codecs see far enough back to drop a repeated history altogether."""
 EXPANSION_ALLOWANCE = 64 * 2**20
 _BLOCK = 2**20
 
@@ -57,9 +60,10 @@ class Stream(io.RawIOBase):
         except Exception:  # Each decompressor has errors of its own.
             self.damaged, data = True, b""
         self.count += len(data)
-        if self.packed and self.count > EXPANSION_ALLOWANCE + MAX_EXPANSION * self.packed.count:
+        most = MAX_GZIP_EXPANSION if isinstance(self._source, gzip.GzipFile) else MAX_EXPANSION
+        if self.packed and self.count > EXPANSION_ALLOWANCE + most * self.packed.count:
             raise InputError(
-                f"{self._name} expands to more than {MAX_EXPANSION} times its size",
+                f"{self._name} expands to more than {most:,} times its size",
                 "If it really is a log, decompress it first.",
             )
         return data
@@ -107,8 +111,7 @@ class Text:
         unread, self._unread = self._unread, ""
         return unread or self._source.read(size)
 
-    def lines(self) -> Iterator[str | None]:
-        """Lines without their endings. None stands for one that is too long to hold."""
+    def _line_batches(self) -> Iterator[Sequence[str | Unusable]]:
         pieces: list[str] = []
         length = 0
         while block := self.read():
@@ -116,12 +119,16 @@ class Text:
             length += len(first)
             pieces = [*pieces, first] if length <= MAX_ROW_CHARACTERS else []
             if rest:
-                yield "".join(pieces) if pieces else None
+                yield ["".join(pieces) if pieces else Unusable("too_long")]
                 pieces = [rest.pop()]
                 length = len(pieces[0])
-                yield from rest
+                yield rest
         if length:
-            yield "".join(pieces) if pieces else None
+            yield ["".join(pieces) if pieces else Unusable("too_long")]
+
+    def lines(self) -> Iterator[str | Unusable]:
+        """Lines without their endings, and a fault in place of one that is too long to hold."""
+        return chain.from_iterable(self._line_batches())
 
 
 def _encoding(head: bytes) -> str:

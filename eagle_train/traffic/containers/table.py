@@ -56,8 +56,8 @@ def rows(text: Text, header: Header) -> Iterator[tuple[int, Any]]:
     def lines() -> Iterator[str]:
         nonlocal too_long
         for line in islice(text.lines(), header.line, None):
-            too_long |= line is None
-            yield f"{line or ''}\n".lstrip("\ufeff\x1a")
+            too_long |= isinstance(line, Unusable)
+            yield "\n" if isinstance(line, Unusable) else line.lstrip("\ufeff\x1a") + "\n"
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
     while True:
