@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from eagle_train.pipeline.forget import forget
     from eagle_train.pipeline.generate import generate
     from eagle_train.pipeline.ingest import ingest
+    from eagle_train.pipeline.plan import plan
+    from eagle_train.pipeline.recipes import recipes
+    from eagle_train.pipeline.verify import verify
 
 __all__ = [
     "EagleTrainError",
@@ -27,8 +30,11 @@ __all__ = [
     "forget",
     "generate",
     "ingest",
+    "plan",
+    "recipes",
     "regenerate",
     "train",
+    "verify",
 ]
 
 

@@ -21,6 +21,15 @@ class InputError(EagleTrainError):
     exit_code = 2
 
 
+class HeadError(InputError):
+    """A head's files are wrong, or wrong for the target. `verify` reports it as a finding with this code."""
+
+    def __init__(self, cause: str, fix: str, code: str) -> None:
+        super().__init__(cause, fix)
+        self.args = cause, fix, code
+        self.code = code
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

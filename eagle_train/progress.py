@@ -15,6 +15,20 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 SECONDS_BETWEEN_LINES = 30
 
 
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        console.print(
+            ("warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None
+        )
+
+
+def show_messages(level: int) -> None:
+    """For our own programs. One that imports the package sets up the `eagle_train` logger itself."""
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(level)
+
+
 def _status(done: float, fresh: float, total: float, unit: str, seconds: float) -> str:
     rate = fresh / max(seconds, 1e-9)
     left = timedelta(seconds=round(max(total - done, 0) / rate)) if rate else "?"

@@ -1,4 +1,4 @@
-"""Check that the runtime, with an exported head, gives the target's own greedy tokens."""
+"""Check that speculative decoding gives the target's own greedy tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,14 @@ from eagle_train.head.network import Head
 from eagle_train.records import Finding, Sampling
 from eagle_train.runtime.speculate import speculate
 from eagle_train.target.model import Stream, TargetModel
+from eagle_train.target.tensors import FLOAT32_MARGIN, wrong_tokens
 
-MARGINS = {torch.float32: 0.001, torch.bfloat16: 0.5}
-"""A token is wrong if its logit is this far below the top one. Closer ones are ties that rounding can flip."""
 REPLY_TOKENS = 48
+
+
+def lossless_findings(wrong: Sequence[bool], fix: str) -> list[Finding]:
+    message = f"{sum(wrong)} of {len(wrong)} tokens from speculative decoding are not the target's."
+    return [Finding("not_lossless", "error", message, fix)] * any(wrong)
 
 
 def check_lossless(
@@ -21,21 +25,20 @@ def check_lossless(
 ) -> tuple[dict[str, Any], list[Finding]]:
     """The oracle is one plain pass over each finished reply, with no drafts and no rewinding."""
     head = head.to(target.device, target.dtype)
-    rounds, tokens, wrong = [], 0, 0
+    margin = {"margin": FLOAT32_MARGIN} if target.dtype == torch.float32 else {}
+    rounds, wrong = [], []
     for prompt in prompts:
         sampling = Sampling(max_tokens=REPLY_TOKENS)
         made = speculate(target, head, prompt, sampling, k, lambda reply: reply[-1] in target.spec.stop_ids)
-        logits = Stream(target).feed(prompt + made.reply[:-1], logits=len(made.reply)).logits.float()
-        shortfall = logits.amax(-1) - logits[range(len(made.reply)), made.reply]
-        wrong += int((~(shortfall <= MARGINS[target.dtype])).sum())
-        tokens += len(made.reply)
+        logits = Stream(target).feed(prompt + made.reply[:-1], logits=len(made.reply)).logits
+        wrong += wrong_tokens(logits, made.reply, **margin)
         rounds += made.rounds
     result = {
-        "status": "failed" if wrong else "passed",
+        "status": "failed" if any(wrong) else "passed",
         "prompts": len(prompts),
-        "tokens": tokens,
+        "tokens": len(wrong),
         "acceptance_length": Acceptance.of(rounds, k).length,
     }
-    message = f"{wrong} of {tokens} tokens from speculative decoding are not the target's."
-    fix = "The runtime cannot rewind this target's cache. Check the head with `verify --server`."
-    return result, [Finding("not_lossless", "error", message, fix)] * bool(wrong)
+    return result, lossless_findings(
+        wrong, "Our runtime may not suit this target: check the head with `verify --server`."
+    )

@@ -38,16 +38,6 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     return settings
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from eagle_train.progress import console
-
-        warning = record.levelno >= logging.WARNING
-        console.print(
-            ("warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None
-        )
-
-
 def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
@@ -81,9 +71,9 @@ def execute(
     action: Callable[[], dict[str, Any]], show: Callable[[dict[str, Any]], str], as_json: bool, debug: bool
 ) -> None:
     """Run a command. Only its result reaches stdout: as JSON, or as `show` words it."""
-    log = logging.getLogger("eagle_train")
-    log.handlers, log.propagate = [_Handler()], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    from eagle_train.progress import show_messages
+
+    show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with _explained(debug), redirect_stdout(sys.stderr):

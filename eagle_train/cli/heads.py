@@ -53,6 +53,39 @@ def evaluate(
     execute(action, show.evaluation, as_json, debug)
 
 
+def verify(
+    head: o.Head,
+    target: o.Target = None,
+    config_only: Annotated[bool, typer.Option("--config-only", help="Read only the two configs.")] = False,
+    max_model_len: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The context at which you serve.")
+    ] = None,
+    server: o.Server = None,
+    traffic: o.Traffic = None,
+    k: o.Drafts = None,
+    recipe: o.RecipeOption = None,
+    overrides: o.Overrides = None,
+    trust: o.Trust = False,
+    assignments: Set = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Check that a head is safe to serve with this target. Exits with 1 on an error."""
+
+    def action() -> show.Result:
+        flags = o.options(assignments, overrides, trust, target=target, server=server, k=k)
+        return eagle_train.verify(
+            head,
+            config_only=config_only,
+            max_model_len=max_model_len,
+            traffic=traffic or [],
+            recipe=recipe,
+            **flags,
+        )
+
+    execute(action, show.verification, as_json, debug)
+
+
 def generate(
     head: o.Head,
     prompt: Annotated[str, typer.Option("--prompt", metavar="TEXT", help="The user's message.")],

@@ -35,7 +35,7 @@ def _data(result: Result) -> dict[str, Any]:
     data = result["data"]
     return {
         "Requests": ", ".join(f"{count:,} {split}" for split, count in data["requests"].items()),
-        "Replies": f"{data['replies']:,}, of {data['reply_tokens']:,} tokens; {data['replies_cut']:,} cut by the token limit",
+        "Replies": f"{data['replies']:,}, of {data['reply_tokens']:,} tokens; {data['replies_cut']:,} cut by a limit",
         "Skipped rows": counts((result.get("traffic") or {}).get("skipped", {})),
         "Skipped requests": counts(data["skipped"]),
         "States": f"{data['stored_bytes'] / 1e9:,.2f} GB, by {data['capture']}" if data["captured"] else None,
@@ -65,6 +65,16 @@ def distill(result: Result) -> str:
     return sections(table(rows), findings(result), f"Serve it with:\n{result['serve_command']}")
 
 
+def _server(result: Result) -> dict[str, Any]:
+    if "server" not in result:
+        return {}
+    rows = {"Counted by the server": acceptance(result["server"])["Acceptance length"]}
+    for row in result["speed"]:
+        beside = f", {row['speedup']:.2f} times the plain server's" if "speedup" in row else ""
+        rows[f"Concurrency {row['concurrency']}"] = f"{row['tokens_per_second']:,.0f} tokens/s{beside}"
+    return rows
+
+
 def evaluation(result: Result) -> str:
     def buckets(name: str) -> str:
         return ", ".join(f"{row['acceptance_length']:.2f} up to {row['up_to']:,}" for row in result[name])
@@ -75,4 +85,39 @@ def evaluation(result: Result) -> str:
         "Replies": f"{result['replies']:,}; {result['replies_cut']:,} cut by the token limit",
         "Skipped requests": counts(result["skipped"]),
     }
-    return sections(table(rows), findings(result))
+    return sections(table(rows | _server(result)), findings(result))
+
+
+def verification(result: Result) -> str:
+    rows = acceptance(result) | _server(result) if "server" in result else {}
+    if "runtime" in result:
+        rows["Lossless"] = result["runtime"]["status"]
+    return sections(
+        table(rows), findings(result), "No errors." if result["ok"] else "Do not serve this head as it is."
+    )
+
+
+def plan(result: Result) -> str:
+    config, estimates = result["head_config"], result["estimates"]
+    bound = "" if estimates.get("replies_measured", True) else " at most"
+    rows = {
+        "Head": f"{config['architectures'][0]}, {estimates['parameters'] / 1e6:,.0f} million parameters",
+        "Aux layers": result["aux_layers"],
+        "Rope": config["rope_parameters"],
+        "Context": f"{config['max_position_embeddings']:,}",
+        "States": f"{estimates['bytes_per_token']:,} bytes a token",
+        "Disk": f"{estimates['disk_bytes'] / 1e9:,.2f} GB"
+        + (bound if "steps" in estimates else ", before any traffic"),
+        "Memory": f"{estimates['memory_bytes_per_gpu'] / 1e9:,.1f} GB on each of {estimates['ranks']} GPUs",
+    }
+    if "steps" in estimates:
+        rows["Tokens"] = (
+            f"{estimates['prompt_tokens']:,} in prompts, {estimates['reply_tokens']:,}{bound} in replies"
+        )
+        rows["Steps"] = f"{estimates['steps']:,}"
+    return sections(
+        table(rows),
+        findings(result),
+        f"To make the data on a server of your own:\n{result['extraction_command']}",
+        f"To serve the head:\n{result['serve_command']}",
+    )

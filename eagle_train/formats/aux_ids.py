@@ -50,3 +50,9 @@ def read_aux_layers(config: Mapping[str, Any], target: TargetSpec | None, where:
         *(where, list(layers), list(target.engine_aux_layers), list(nested)),
     )
     return layers
+
+
+def as_engines_read(config: Mapping[str, Any], target: TargetSpec) -> dict[str, tuple[int, ...]]:
+    top, nested = (_listed(part, "The head") for part in (config, config.get("eagle_config") or {}))
+    default = target.engine_aux_layers
+    return {"vLLM": top or default, "SGLang": as_sglang_reads(nested, target) if nested else default}

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from eagle_train.errors import InputError
+from eagle_train.errors import HeadError, InputError
 from eagle_train.files import check_version
-from eagle_train.formats import flat, speculators
+from eagle_train.formats import aux_ids, flat, speculators
 from eagle_train.head.spec import HeadSpec
+from eagle_train.records import Finding
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 
@@ -65,14 +66,43 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
 
 def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:
     if (spec.target_hidden_size, spec.vocab_size) != (target.hidden_size, target.vocab_size):
-        raise InputError(
-            f"{where} is for a target of width {spec.target_hidden_size} with {spec.vocab_size} tokens, "
-            f"and {target.repository} has width {target.hidden_size} and {target.vocab_size} tokens",
+        raise HeadError(
+            (
+                f"{where} is for a target of width {spec.target_hidden_size} with {spec.vocab_size} tokens, "
+                f"and {target.repository} has width {target.hidden_size} and {target.vocab_size} tokens"
+            ),
             "Use a head that was made for this target.",
+            "wrong_target",
         )
     layers, last = spec.aux_layers, target.num_hidden_layers - 1
     if len(set(layers)) < len(layers) or layers[0] < 1 or layers[-1] > last:
-        raise InputError(
+        raise HeadError(
             f"{where} takes the aux layers {list(layers)}, and {target.repository} offers 1 to {last}",
             "Use distinct layers in that range (head.aux_layers), or a head that was made for this target.",
+            "aux_layers",
         )
+
+
+def served_aux_findings(source: str | Path, spec: HeadSpec, target: TargetSpec) -> list[Finding]:
+    """Where an engine would take other layers from this very file than those that the head was trained on."""
+    config = Repository.at(source).json("config.json")
+    if speculators.is_speculators(config):
+        return [
+            Finding(
+                "engine_support",
+                "warning",
+                "SGLang cannot load the speculators layout.",
+                "`export` writes the flat one.",
+            )
+        ]
+    fix = "`eagle-train export` writes the key that each engine reads."
+    return [
+        Finding(
+            "aux_layers",
+            "error" if engine == "vLLM" else "warning",
+            f"{engine} would feed this head the layers {list(layers)}, and it was trained on {list(spec.aux_layers)}.",
+            fix,
+        )
+        for engine, layers in aux_ids.as_engines_read(config, target).items()
+        if layers != spec.aux_layers
+    ]

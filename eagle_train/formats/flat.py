@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from eagle_train.errors import InputError
+from eagle_train.errors import HeadError
 from eagle_train.formats import aux_ids
 from eagle_train.head.rope import read_rope
 from eagle_train.head.spec import NORM_OPTIONS, GroupedSpec, HeadSpec, LatentSpec
@@ -75,13 +75,16 @@ def refuse_other_drafts(config: Mapping[str, Any], where: str) -> None:
         elif "eagle" in str(labels).lower():
             kind = "an EAGLE-1 or EAGLE-2"
         elif "eagle_config" not in config:
-            raise InputError(
+            raise HeadError(
                 f"{where} is not an EAGLE-3 head",
                 "Give the draft head's folder; the target goes in --target.",
+                "not_eagle3",
             )
     if kind:
-        raise InputError(
-            f"{where} is {kind} draft, not an EAGLE-3 head", "Train a new head, or give an EAGLE-3 one."
+        raise HeadError(
+            f"{where} is {kind} draft, not an EAGLE-3 head",
+            "Train a new head, or give an EAGLE-3 one.",
+            "not_eagle3",
         )
 
 
@@ -96,8 +99,10 @@ def _refuse_other_arithmetic(config: Mapping[str, Any], where: str) -> None:
     if len(set(config.get("layer_types") or [])) > 1:
         other.append("a sliding window on only some layers")
     if other:
-        raise InputError(
-            f"{where} uses {other[0]}, and eagle-train's head has no such form", "Train a new head."
+        raise HeadError(
+            f"{where} uses {other[0]}, and eagle-train's head has no such form",
+            "Train a new head.",
+            "unsupported",
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from eagle_train.errors import InputError
+from eagle_train.errors import HeadError
 from eagle_train.files import atomic, write_json
 from eagle_train.formats.config import HeadConfig, Layout, read_head_config
 from eagle_train.head.network import Head, assemble, outline
@@ -68,7 +68,9 @@ def _draft_ids(offsets: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
     rows = torch.arange(spec.draft_vocab_size)
     full = spec.draft_vocab_size == spec.vocab_size
     if offsets is None and not full:
-        raise InputError(f"{where} has a reduced vocabulary and no d2t map", "Export it again with its map.")
+        raise HeadError(
+            f"{where} has a reduced vocabulary and no d2t map", "Export it again with its map.", "vocab_map"
+        )
     ids = rows if offsets is None else rows + offsets.long() if offsets.shape == rows.shape else None
     if (
         ids is None
@@ -77,9 +79,10 @@ def _draft_ids(offsets: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
         or len(ids.unique()) < len(ids)
         or (full and not ids.equal(rows))
     ):
-        raise InputError(
+        raise HeadError(
             f"{where}: d2t does not map {len(rows)} rows to distinct tokens",
             "It must hold offsets: target id minus row.",
+            "vocab_map",
         )
     return ids
 
@@ -89,8 +92,10 @@ def _own_embedding(
 ) -> Tensor | None:
     if spec.hidden_size != spec.target_hidden_size:
         if embedding is None:
-            raise InputError(
-                f"{where} is not as wide as its target, and has no embedding", "Export it again with one."
+            raise HeadError(
+                f"{where} is not as wide as its target, and has no embedding",
+                "Export it again with one.",
+                "missing_tensor",
             )
         return embedding
     if embedding is None or target is None:
@@ -110,15 +115,23 @@ def _check(weights: Mapping[str, Tensor], shapes: Mapping[str, torch.Size], wher
     fix = "Get the head again, with the config.json that belongs to it."
     for name, shape in shapes.items():
         if name not in weights:
-            raise InputError(f"{where} lacks the tensor {name}, which an engine would leave random", fix)
+            raise HeadError(
+                f"{where} lacks the tensor {name}, which an engine would leave random", fix, "missing_tensor"
+            )
         if weights[name].shape != shape:
-            raise InputError(
-                f"{where}: {name} is {list(weights[name].shape)}, and its config implies {list(shape)}", fix
+            raise HeadError(
+                f"{where}: {name} is {list(weights[name].shape)}, and its config implies {list(shape)}",
+                fix,
+                "bad_tensor",
             )
         if not weights[name].is_floating_point() or not weights[name].float().isfinite().all():
-            raise InputError(f"{where}: {name} is quantized, or holds values that are not finite", fix)
+            raise HeadError(
+                f"{where}: {name} is quantized, or holds values that are not finite", fix, "bad_tensor"
+            )
     if unknown := sorted(set(weights) - set(shapes)):
-        raise InputError(f"{where} holds the tensor {unknown[0]}, for which its config has no place", fix)
+        raise HeadError(
+            f"{where} holds the tensor {unknown[0]}, for which its config has no place", fix, "bad_tensor"
+        )
 
 
 def read_head(

@@ -5,16 +5,17 @@ from torch import Tensor, nn
 
 from eagle_train.head.rope import Rotary
 from eagle_train.head.spec import GroupedSpec, HeadSpec, LatentSpec
+from eagle_train.ops.linear import Linear
 
 
 class GroupedAttention(nn.Module):
     def __init__(self, spec: HeadSpec, shape: GroupedSpec, width: int) -> None:
         super().__init__()
         n, m, d = spec.num_attention_heads, shape.num_key_value_heads, shape.head_dim
-        self.q_proj = nn.Linear(width, n * d, bias=shape.attention_bias)
-        self.k_proj = nn.Linear(width, m * d, bias=shape.attention_bias)
-        self.v_proj = nn.Linear(width, m * d, bias=shape.attention_bias)
-        self.o_proj = nn.Linear(n * d, spec.hidden_size, bias=shape.attention_bias)
+        self.q_proj = Linear(width, n * d, bias=shape.attention_bias)
+        self.k_proj = Linear(width, m * d, bias=shape.attention_bias)
+        self.v_proj = Linear(width, m * d, bias=shape.attention_bias)
+        self.o_proj = Linear(n * d, spec.hidden_size, bias=shape.attention_bias)
         self.rotary = Rotary(spec.rope, d, latent=False)
         self.scale = d**-0.5
         self.shapes = [(n, d), (m, d), (m, d)]
@@ -32,15 +33,15 @@ class LatentAttention(nn.Module):
         super().__init__()
         n, plain, turned = spec.num_attention_heads, shape.qk_nope_head_dim, shape.qk_rope_head_dim
         if shape.q_lora_rank is None:
-            self.q_proj = nn.Linear(width, n * (plain + turned), bias=False)
+            self.q_proj = Linear(width, n * (plain + turned), bias=False)
         else:
-            self.q_a_proj = nn.Linear(width, shape.q_lora_rank, bias=False)
+            self.q_a_proj = Linear(width, shape.q_lora_rank, bias=False)
             self.q_a_layernorm = nn.RMSNorm(shape.q_lora_rank, spec.rms_norm_eps)
-            self.q_b_proj = nn.Linear(shape.q_lora_rank, n * (plain + turned), bias=False)
-        self.kv_a_proj_with_mqa = nn.Linear(width, shape.kv_lora_rank + turned, bias=False)
+            self.q_b_proj = Linear(shape.q_lora_rank, n * (plain + turned), bias=False)
+        self.kv_a_proj_with_mqa = Linear(width, shape.kv_lora_rank + turned, bias=False)
         self.kv_a_layernorm = nn.RMSNorm(shape.kv_lora_rank, spec.rms_norm_eps)
-        self.kv_b_proj = nn.Linear(shape.kv_lora_rank, n * (plain + shape.v_head_dim), bias=False)
-        self.o_proj = nn.Linear(n * shape.v_head_dim, spec.hidden_size, bias=False)
+        self.kv_b_proj = Linear(shape.kv_lora_rank, n * (plain + shape.v_head_dim), bias=False)
+        self.o_proj = Linear(n * shape.v_head_dim, spec.hidden_size, bias=False)
         self.rotary = Rotary(spec.rope, turned, latent=True)
         self.scale = (plain + turned) ** -0.5 * spec.rope.magnitude(spec.rope.mscale_all_dim) ** 2
         self.shapes = [(n, plain + turned), (n, plain + turned), (n, shape.v_head_dim)]

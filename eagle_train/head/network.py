@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from eagle_train.head.attention import build_attention
 from eagle_train.head.spec import HeadSpec
+from eagle_train.ops.linear import Linear
 
 CONTEXT_CHUNK = 8192
 """Above this many rows, a one-layer head projects its context in chunks and recomputes them for gradients."""
@@ -29,9 +30,9 @@ class Memory(Protocol):
 class MLP(nn.Module):
     def __init__(self, spec: HeadSpec) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(spec.intermediate_size, spec.hidden_size, bias=False)
+        self.gate_proj = Linear(spec.hidden_size, spec.intermediate_size, bias=False)
+        self.up_proj = Linear(spec.hidden_size, spec.intermediate_size, bias=False)
+        self.down_proj = Linear(spec.intermediate_size, spec.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
@@ -77,11 +78,11 @@ class Head(nn.Module):
         self.fc_norm = nn.ModuleList(
             nn.RMSNorm(spec.target_hidden_size, spec.rms_norm_eps) for _ in spec.aux_layers if spec.fc_norm
         )
-        self.fc = nn.Linear(spec.aux_width, spec.hidden_size, bias=False)
+        self.fc = Linear(spec.aux_width, spec.hidden_size, bias=False)
         self.stack = [Layer(spec, first=index == 0) for index in range(spec.num_hidden_layers)]
         self.layers = nn.ModuleList(self.stack)
         self.norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
-        self.lm_head = nn.Linear(spec.hidden_size, spec.draft_vocab_size, bias=False)
+        self.lm_head = Linear(spec.hidden_size, spec.draft_vocab_size, bias=False)
 
     def start(
         self, tokens: Tensor, aux: Tensor, positions: Tensor, memories: Sequence[Memory], keep: Tensor

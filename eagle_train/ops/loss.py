@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from eagle_train.ops.attention import widen
+from eagle_train.ops.linear import linear
 
 CHUNK_LOGITS = {"cpu": 1 << 21}
 DEFAULT_CHUNK_LOGITS = 1 << 27
@@ -78,14 +79,14 @@ class _Fused(torch.autograd.Function):
         for start in range(0, rows, size):
             chunk = slice(start, start + size)
             inputs = states[:, chunk].contiguous()
-            logits = widen(inputs @ weight.T)
+            logits = widen(linear(inputs, weight))
             drafts[:, chunk] = logits.argmax(-1)
             losses, d_logits = _losses_and_gradient(logits, teacher(chunk))
             total += (losses * row_weights[:, chunk]).sum()
             d_logits = d_logits.mul_(row_weights[:, chunk, None]).to(states.dtype)
-            d_states[:, chunk] = d_logits @ weight
+            d_states[:, chunk] = linear(d_logits, weight.T)
             if d_weight is not None:
-                d_weight += d_logits.flatten(0, 1).T @ inputs.flatten(0, 1)
+                d_weight += linear(d_logits.flatten(0, 1).T, inputs.flatten(0, 1).T)
         ctx.save_for_backward(d_states, d_weight)
         ctx.mark_non_differentiable(drafts)
         return total, drafts

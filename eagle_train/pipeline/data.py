@@ -87,9 +87,7 @@ class DataStages:
                     self.run.store.add(result)
                 else:
                     self._skips.append(result)
-                if isinstance(result, awaited) or (
-                    isinstance(result, Skip) and (awaited is Features or result.key not in self.run.journal)
-                ):
+                if isinstance(result, (awaited, Skip)):
                     advance(1)
 
     def _settle(self) -> None:

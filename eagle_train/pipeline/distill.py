@@ -8,8 +8,10 @@ from typing import Any, Literal, Unpack
 from eagle_train.errors import InputError
 from eagle_train.files import read_versioned
 from eagle_train.pipeline import finish
+from eagle_train.pipeline.capacity import refuse_what_cannot_fit
 from eagle_train.pipeline.data import DataStages, data_summary
-from eagle_train.pipeline.fit import fit, steps_of
+from eagle_train.pipeline.fit import steps_of
+from eagle_train.pipeline.launch import check_compute, trainer
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve
 from eagle_train.pipeline.prepare import prepare
 from eagle_train.pipeline.run import Row, Run, locked
@@ -62,19 +64,29 @@ def _run(
         )
     settings = pinned(resolve(recipe, options, source and source.reusable_recipe()), source)
 
+    training = stage in ("train", "report")
+    if training:
+        check_compute(settings)
+
     with ExitStack() as stack:
+        if (fit := stack.enter_context(trainer(folder))) is None:
+            return {}
         run = stack.enter_context(locked(folder))
         session = Session.open(run, settings, source)
         paths = [part for part in (listed(traffic), listed(replay)) if part]
         sources = [stack.enter_context(open_traffic(part, settings.traffic, hold_out=True)) for part in paths]
         forgotten = {*run.state["forgotten"], *(source.state["forgotten"] if source else [])}
         requests = _Requests(sources, forgotten)
+        if not (folder / "head").exists():
+            stored = {*run.store.records, *run.skipped, *(source.store.records if source else ())}
+            fresh = (request for request in requests() if request.key not in stored)
+            refuse_what_cannot_fit(session, fresh, states=stage != "regenerate", training=training)
         session.begin(source.rows if source and not sources else requests.rows())
         summary = sources[0].summary if sources else None
 
         if not (folder / "report.json").exists():
             DataStages(session, requests if sources else None, states=stage != "regenerate").complete()
-        if stage in ("regenerate", "capture"):
+        if not training:
             return {"run": str(folder), "traffic": summary, "data": data_summary(run)}
         if not (folder / "head").exists():
             if not run.training_began:

@@ -2,84 +2,117 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 
+from eagle_train.assess import serving
 from eagle_train.assess.figures import acceptance_findings, figures
 from eagle_train.errors import InputError
-from eagle_train.formats.folder import read_head
+from eagle_train.formats.folder import StoredHead, read_head
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.pipeline.run import Run
 from eagle_train.pipeline.session import fingerprints, pinned
 from eagle_train.progress import track
 from eagle_train.recipe.model import Recipe
-from eagle_train.records import Features, Request, Sample, Skip
+from eagle_train.records import Features, Finding, Request, Sample, Skip
 from eagle_train.target.tensors import TargetTensors, read_tensors
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
+from eagle_train.teacher.interface import Teacher
+from eagle_train.teacher.served.teacher import ServedTeacher
 from eagle_train.traffic import open_traffic
-from eagle_train.training.scoring import score
+from eagle_train.training.scoring import Scored, score, total
 
 
-class _Material:
-    """Features for each request: from a run where it has them, else from the teacher, unrounded and unsaved."""
+class Evaluation(ExitStack):
+    """States from the teacher are scored as they come, unrounded, and are not stored."""
 
-    def __init__(
-        self, recipe: Recipe, tensors: TargetTensors, layers: tuple[int, ...], source: Run | None
-    ) -> None:
-        self.recipe, self.tensors, self.layers, self.source = recipe, tensors, layers, source
+    def __init__(self, recipe: Recipe, tensors: TargetTensors, stored: StoredHead) -> None:
+        super().__init__()
+        self.recipe, self.tensors, self.stored = recipe, tensors, stored
+        self.head = stored.build(tensors).to("cuda" if torch.cuda.is_available() else "cpu")
         self.skipped: Counter[str] = Counter()
         self.cut = 0
 
-    def features(self, keys: list[str], requests: Iterator[Request]) -> Iterator[Features]:
-        source, unanswered, uncaptured = self.source, set(), {}
-        has_layers = source and source.store.fingerprint.get("head.aux_layers") == list(self.layers)
+    @cached_property
+    def teacher(self) -> Teacher:
+        scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        return self.enter_context(
+            open_teacher(self.recipe, self.tensors, self.stored.config.spec.aux_layers, scratch, states=True)
+        )
+
+    def features(self, made: Iterable[Sample | Features | Skip], count: int) -> Iterator[Features]:
+        """The features among `made`, then those of its samples that came without."""
+        uncaptured: dict[str, Sample] = {}
+
+        def results() -> Iterator[Sample | Features | Skip]:
+            yield from watch_faults(iter(made), Sample)
+            if uncaptured:
+                yield from watch_faults(self.teacher.capture(list(uncaptured.values())), Features)
+
+        with track("Evaluating", count, "requests") as advance:
+            for result in results():
+                if isinstance(result, Sample):
+                    uncaptured[result.key] = result
+                    self.cut += result.cut
+                    continue
+                uncaptured.pop(result.key, None)
+                advance(1)
+                if isinstance(result, Skip):
+                    self.skipped[result.reason] += 1
+                else:
+                    yield result
+
+    def material(
+        self, keys: Sequence[str], requests: Iterable[Request], source: Run | None
+    ) -> Iterator[Sample | Features | Skip]:
+        """From the run where it has them, and else from the teacher."""
+        unanswered = set()
         for key in keys:
             if source and key in source.skipped:
-                self.skipped[source.skipped[key]["reason"]] += 1
+                yield Skip(key, source.skipped[key]["reason"])
             elif source and key in source.journal:
-                self.cut += source.journal.entries[key].cut
-                if has_layers and key in source.store:
+                yield source.journal.read(key)
+                if key in source.store and source.has_layers(self.stored.config.spec.aux_layers):
                     yield source.store.read(key)
-                else:
-                    uncaptured[key] = source.journal.read(key)
             else:
                 unanswered.add(key)
-        if unanswered or uncaptured:
-            yield from self._from_teacher(
-                (r for r in requests if r.key in unanswered), len(unanswered), uncaptured
-            )
+        if unanswered:
+            yield from self.teacher.generate(request for request in requests if request.key in unanswered)
 
-    def _from_teacher(
-        self, requests: Iterator[Request], count: int, uncaptured: dict[str, Sample]
-    ) -> Iterator[Features]:
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            open_teacher(self.recipe, self.tensors, self.layers, Path(scratch), states=True) as teacher,
-            track("Evaluating", count + len(uncaptured), "requests") as advance,
-        ):
-            for stage in (Sample, Features):
-                results = (
-                    teacher.generate(requests)
-                    if stage is Sample
-                    else teacher.capture(list(uncaptured.values()))
-                )
-                for result in watch_faults(results, stage):
-                    if isinstance(result, Sample):
-                        uncaptured[result.key] = result
-                        self.cut += result.cut
-                        continue
-                    uncaptured.pop(result.key, None)
-                    advance(1)
-                    if isinstance(result, Skip):
-                        self.skipped[result.reason] += 1
-                    else:
-                        yield result
+    def result(self, scores: list[Scored], k: int, findings: Sequence[Finding] = ()) -> dict[str, Any]:
+        if not scores:
+            reason = next(iter(self.skipped), "no reply has two tokens or more")
+            raise InputError(f"There is nothing to score: {reason}", "Check the traffic, and --max-tokens.")
+        found = [*acceptance_findings(scores, k, self.stored.config.trained_context), *findings]
+        return figures(scores, k) | {
+            "replies_cut": self.cut,
+            "skipped": dict(self.skipped),
+            "findings": [asdict(f) for f in found],
+        }
+
+    def serving_teacher(self) -> ServedTeacher | None:
+        """The teacher, if one of its servers serves a head."""
+        teacher = self.teacher if self.recipe.server.urls else None
+        return teacher if isinstance(teacher, ServedTeacher) and serving.serving(teacher) else None
+
+    def against_server(
+        self, teacher: ServedTeacher, requests: Sequence[Request], watch: Any = iter
+    ) -> dict[str, Any]:
+        """The prediction for the very tokens that the server returned, at the server's own k."""
+        served = serving.send_traffic(teacher, requests)
+        k = len(served.counted.accepted)
+        scores = score(self.head, watch(self.features(served.results, len(requests))), k)
+        speed, slower = serving.measure_speed(teacher, requests, self.recipe.eval.concurrency)
+        findings = ([] if self.skipped and not scores else serving.compare(served, total(scores, k))) + slower
+        return self.result(scores, k, findings) | {"server": served.counted.figures(), "speed": speed}
 
 
 def evaluate(
@@ -103,22 +136,18 @@ def evaluate(
             "Use that value, or leave out --from.",
         )
     target = (source and source.target(settings)) or target_of(settings)
-    tensors = source.tensors(target) if source else read_tensors(target)
-    stored, k = read_head(head, tensors), settings.eval.k
-    network = stored.build(tensors).to("cuda" if torch.cuda.is_available() else "cpu")
-    material = _Material(settings, tensors, stored.config.spec.aux_layers, source)
+    tensors, k = source.tensors(target) if source else read_tensors(target), settings.eval.k
 
-    if source and not listed(traffic):
-        scores = score(network, material.features(splits.keys(source, "test"), iter(())), k)
-    else:
-        with open_traffic(listed(traffic), settings.traffic, hold_out=False) as found:
-            scores = score(network, material.features([r.key for r in found.requests()], found.requests()), k)
-    if not scores:
-        reason = next(iter(material.skipped), "no reply has two tokens or more")
-        raise InputError(f"There is nothing to score: {reason}", "Check the traffic, and --max-tokens.")
-    findings = acceptance_findings(scores, k, stored.config.trained_context)
-    return figures(scores, k) | {
-        "replies_cut": material.cut,
-        "skipped": dict(material.skipped),
-        "findings": [asdict(f) for f in findings],
-    }
+    with Evaluation(settings, tensors, read_head(head, tensors)) as evaluation:
+        requests: Iterable[Request] = ()
+        if source and not listed(traffic):
+            keys = splits.keys(source, "test")
+        else:
+            found = evaluation.enter_context(open_traffic(listed(traffic), settings.traffic, hold_out=False))
+            if teacher := evaluation.serving_teacher():
+                return evaluation.against_server(
+                    teacher, [replace(r, logged_reply=None) for r in found.requests()]
+                )
+            keys, requests = [request.key for request in found.requests()], found.requests()
+        features = evaluation.features(evaluation.material(keys, requests, source), len(keys))
+        return evaluation.result(score(evaluation.head, features, k), k)

@@ -48,7 +48,12 @@ def listed(locations: Locations | None) -> list[str]:
     return [str(item) for item in ([locations] if isinstance(locations, str | Path) else locations or [])]
 
 
-def resolve(recipe: Location | None, options: Options, base: Mapping[str, Any] | None = None) -> Recipe:
+def resolve(
+    recipe: Location | None,
+    options: Options,
+    base: Mapping[str, Any] | None = None,
+    under: Mapping[str, Any] | None = None,
+) -> Recipe:
     if unknown := sorted(set(options) - set(Options.__annotations__)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     given: dict[str, Any] = {**options, "server": listed(options.get("server")) or None}
@@ -56,7 +61,7 @@ def resolve(recipe: Location | None, options: Options, base: Mapping[str, Any] |
     for name, key in RECIPE_KEYS.items():
         if (value := given.get(name)) is not None:
             overrides[key] = str(value) if isinstance(value, Path) else value
-    return load_recipe(recipe, overrides, base)
+    return load_recipe(recipe, overrides, base, under)
 
 
 def target_of(recipe: Recipe) -> TargetSpec:

@@ -92,6 +92,9 @@ class Run:
     def training_began(self) -> bool:
         return (self.folder / "start.json").exists()
 
+    def has_layers(self, aux_layers: tuple[int, ...]) -> bool:
+        return self.store.fingerprint.get("head.aux_layers") == list(aux_layers)
+
     def save(self) -> None:
         write_json(self.folder / "run.json", self.state)
         rows = [asdict(row) for row in self.rows]

@@ -36,7 +36,7 @@ def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[
     """For each stage, the settings that decide its output. The rest may change between attempts."""
     target = {"target.model": recipe.target.model, "target.hf_overrides": recipe.target.hf_overrides}
     replies = target | recipe.flat("generate")
-    training = recipe.flat("traffic", "head", "train", "eval")
+    training = recipe.flat("traffic", "head", "train") | {"eval.k": recipe.eval.k}
     del training["traffic.limit"]
     return {
         "replies": replies,
@@ -119,7 +119,7 @@ class Session:
                 run.journal.add(source.journal.read(row.key))
             if row.key in source.skipped:
                 run.skipped.setdefault(row.key, source.skipped[row.key] | {"permanent": True})
-        if source.store.fingerprint.get("head.aux_layers") == list(self.head.aux_layers):
+        if source.has_layers(self.head.aux_layers):
             run.store.borrow(source.store)
             run.state.setdefault("capture", source.state.get("capture"))
         else:

@@ -18,18 +18,21 @@ from eagle_train.recipe.model import RECIPE_VERSION, Recipe
 _merge = Merger([(dict, ["merge"])], ["override"], ["override"]).merge
 
 
-def built_in() -> dict[str, Path]:
-    """The wheel holds the recipes inside the package, and a checkout holds them beside it."""
+def shipped(name: str) -> Path:
+    """The wheel holds `recipes` and `data` inside the package, and a checkout holds them beside it."""
     package = Path(__file__).parents[1]
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("recipes").glob("*.yaml"))}
 
 
 def _nearest(word: object, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0)[0]
 
 
-def _locate(source: str | Path, beside: Path) -> Path:
+def locate(source: str | Path, beside: Path) -> Path:
     path, names = beside / Path(source).expanduser(), built_in()
     if str(source) in names and not path.is_file():
         return names[str(source)]
@@ -47,7 +50,7 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     content = {key: value for key, value in text.read(path).items() if value is not None}
     check_version(path, content.get("version", RECIPE_VERSION), RECIPE_VERSION)
     if parent := content.pop("extends", None):
-        content = _merge(_read(_locate(str(parent), path.parent), (*children, path.resolve())), content)
+        content = _merge(_read(locate(str(parent), path.parent), (*children, path.resolve())), content)
     _validate(content, str(path))
     return content
 
@@ -91,10 +94,14 @@ def _validate(content: dict[str, Any], where: str) -> Recipe:
 
 
 def load_recipe(
-    source: str | Path | None, overrides: Mapping[str, Any], base: Mapping[str, Any] | None = None
+    source: str | Path | None,
+    overrides: Mapping[str, Any],
+    base: Mapping[str, Any] | None = None,
+    under: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """`overrides` has dotted keys, and wins. `base` stands in where there is no `source`."""
-    content = deepcopy(dict(base or {})) if source is None else _read(_locate(source, Path()))
+    """`overrides` has dotted keys, and wins. `base` stands in where there is no `source`; `under` lies beneath either."""
+    content = deepcopy(dict(base or {})) if source is None else _read(locate(source, Path()))
+    content = _merge(deepcopy(dict(under or {})), content)
     for key, value in overrides.items():
         nested = deepcopy(value)
         for part in reversed(key.split(".")):

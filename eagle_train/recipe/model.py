@@ -157,6 +157,8 @@ class ComputeSettings(Section):
 class EvalSettings(Section):
     k: int = Field(3, ge=1, le=15)
     """Drafts in a round (`-k`)."""
+    concurrency: list[Count] = [1, 4, 32]
+    """The loads at which a server that serves the head is timed."""
 
 
 class TrackingSettings(Section):

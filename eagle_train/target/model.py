@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from eagle_train.errors import InputError, first_line
+from eagle_train.ops import linear
 from eagle_train.recipe.model import TargetSettings
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.weights import Checkpoint
@@ -50,7 +52,7 @@ def _override(config: Any, overrides: dict[str, Any]) -> None:
             setattr(config, key, copy.deepcopy(value))
 
 
-def _load(spec: TargetSpec, settings: TargetSettings, device: str) -> Any:
+def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: float) -> Any:
     repository = spec.repository
     source = {"revision": repository.revision, "trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(repository.name, **source)
@@ -65,7 +67,7 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str) -> Any:
     with torch.device("meta"):
         outline = loader.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
     needed, free = sum(p.numel() for p in outline.parameters()) * dtype.itemsize, free_memory(device)
-    if needed > 0.9 * free:
+    if needed > min(0.9 * free, most_bytes):
         raise TargetUnavailable(
             f"{repository} needs {needed / 1e9:,.1f} GB here, and {free / 1e9:,.1f} GB is free", USE_A_SERVER
         )
@@ -78,16 +80,24 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str) -> Any:
         name for name in info["missing_keys"] if "vis" not in name and "projector" not in name
     ):
         raise TargetUnavailable(f"The checkpoint of {repository} lacks {missing[0]}", USE_A_SERVER)
+    if device == "cpu":
+        linear.use_in(model)
     return model.eval()
 
 
 class TargetModel:
-    def __init__(self, spec: TargetSpec, settings: TargetSettings, aux_layers: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        spec: TargetSpec,
+        settings: TargetSettings,
+        aux_layers: tuple[int, ...],
+        most_bytes: float = math.inf,
+    ) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         device = "cpu" if settings.device == "auto" and not torch.cuda.is_available() else settings.device
         try:
-            self.model = _load(spec, settings, device)
+            self.model = _load(spec, settings, device, most_bytes)
         except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
             raise TargetUnavailable(
                 f"transformers cannot load {spec.repository}: {first_line(error)}", USE_A_SERVER

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from eagle_train.errors import InputError
+from eagle_train.ops.linear import linear
 from eagle_train.target.dequantize import read_matrix
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
@@ -23,6 +24,9 @@ NAMES = [
 ]
 """Each family's names for the embedding, the final norm and the output layer."""
 ROWS_AT_ONCE = 256
+ROUNDING_MARGIN, FLOAT32_MARGIN = 0.25, 0.001
+"""How far below the top logit a greedy token may lie, in standard deviations of the logits. Near-ties flip under
+rounding, by well under these margins. Another model's token lies about 4 below."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class TargetTensors:
         return self.output_rows(slice(None))
 
     def logits(self, final: Tensor) -> Tensor:
-        return final.float() @ self._output.T
+        return linear(final.float(), self._output)
 
     def summarise(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The one pass over the whole vocabulary: top ids [G, 1], their log-probabilities, log-normalisers [G]."""
@@ -71,6 +75,13 @@ def summarise(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     top, ids = logits.max(-1, keepdim=True)
     log_norm = logits.logsumexp(-1)
     return ids, top - log_norm[:, None], log_norm
+
+
+def wrong_tokens(logits: Tensor, reply: list[int], margin: float = ROUNDING_MARGIN) -> list[bool]:
+    """For each token of a greedy reply, whether the target's logits [G, V] rule it out."""
+    logits = logits.float()
+    shortfall = logits.amax(-1) - logits[range(len(reply)), reply]
+    return (~(shortfall <= margin * logits.std(-1))).tolist()
 
 
 def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> TargetTensors:

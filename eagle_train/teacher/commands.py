@@ -35,10 +35,10 @@ def serve_command(recipe: Recipe, target: TargetSpec, head: Path | str) -> str:
     )
 
 
-def extraction_arguments(
+def extraction_command(
     recipe: Recipe, target: TargetSpec, aux_layers: Sequence[int], folder: Path | str
-) -> list[str]:
-    """A server that also writes each request's states to `folder`. It needs CONNECTOR_FOLDER on PYTHONPATH."""
+) -> tuple[dict[str, str], list[str]]:
+    """The variables and arguments for a server that also writes each request's states to `folder`."""
     final = target.emits_final_state if recipe.server.top_logprobs is None else not recipe.server.top_logprobs
     layers = [*aux_layers, *[target.num_hidden_layers] * final]
     speculation = {
@@ -52,10 +52,6 @@ def extraction_arguments(
         "kv_role": "kv_producer",
         "kv_connector_extra_config": {"shared_storage_path": str(folder)},
     }
-    return [
-        *base_arguments(recipe, target),
-        "--speculative-config",
-        json.dumps(speculation),
-        "--kv-transfer-config",
-        json.dumps(transfer),
-    ]
+    search_path = [str(CONNECTOR_FOLDER), *filter(None, [recipe.server.env.get("PYTHONPATH")])]
+    flags = ["--speculative-config", json.dumps(speculation), "--kv-transfer-config", json.dumps(transfer)]
+    return recipe.server.env | {"PYTHONPATH": ":".join(search_path)}, base_arguments(recipe, target) + flags

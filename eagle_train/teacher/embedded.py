@@ -53,10 +53,10 @@ class EmbeddedTeacher:
         self._aux = aux if self._aux is None else torch.cat([self._aux[:shared], aux])
         return States(self._aux, states.final[-fresh:], states.logits)
 
-    def capture(self, samples: Iterable[Sample]) -> Iterator[Features | Skip]:
+    def capture(self, samples: Iterable[Sample], *, top_only: bool = False) -> Iterator[Features | Skip]:
         for sample in samples:
             states = self._prefill(sample.tokens[:-1], fresh=len(sample.reply))
-            features = features_of(sample, states.aux, states.final.cpu(), self.tensors)
+            features = features_of(sample, states.aux, None if top_only else states.final.cpu(), self.tensors)
             yield features if finite(features) else Skip(sample.key, NOT_FINITE)
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Sample | Features | Skip]:

@@ -27,7 +27,10 @@ class Engine:
     def __init__(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
         """The head arrives in float32, and keeps those values as its master weights."""
         self.objective, self.settings = objective, settings
-        self.accelerator = Accelerator()
+        self._prepare(objective, settings, compute)
+
+    def _prepare(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
+        self.accelerator = Accelerator(cpu=not torch.cuda.is_available())
         objective.to(self.device)
         self._masters = {
             name: parameter.detach().clone() for name, parameter in objective.head.named_parameters()
@@ -51,7 +54,7 @@ class Engine:
 
     def sum(self, values: Tensor) -> Tensor:
         """Over all ranks."""
-        return self.accelerator.reduce(values.to(self.device), "sum")
+        return values
 
     def step(self, batches: Sequence[tuple[PackedBatch, float]]) -> tuple[Tensor, Tensor, Tensor]:
         """Each batch comes with its loss's scale. Returns this rank's loss and counts, and the gradient norm."""

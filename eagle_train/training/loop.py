@@ -158,5 +158,5 @@ class Trainer:
         tensors = self.engine.optimizer.export(keep=self.engine.rank == 0)
         if self.engine.rank == 0:
             self.checkpoints.save(Saved(step, validation, tensors), best=best)
-        self.engine.accelerator.wait_for_everyone()
+        self.engine.sum(torch.zeros(1)).item()  # No rank may exit while rank 0 writes.
         self._next_save = time.monotonic() + (time.monotonic() - started) / SAVING_SHARE

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from eagle_train.head.network import Head
 from eagle_train.ops.attention import Attention, widen
+from eagle_train.ops.linear import linear
 from eagle_train.ops.loss import Targets, fused_loss
 from eagle_train.training.packing import PackedBatch
 from eagle_train.training.unroll import by_label, has_label, unroll
@@ -32,7 +33,7 @@ class Objective(nn.Module):
     def _targets(self, batch: PackedBatch, rows: slice) -> Targets:
         dense = None
         if batch.final is not None and batch.log_norm is not None:
-            logits = widen(batch.final[rows].to(self.teacher_rows.dtype) @ self.teacher_rows.T)
+            logits = widen(linear(batch.final[rows].to(self.teacher_rows.dtype), self.teacher_rows))
             dense = logits.sub_(batch.log_norm[rows, None]).exp_()
             if not batch.sparse:
                 return Targets(dense)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagle_train.ops.linear import linear
 from eagle_train.recipe.model import TrainSettings
 
 MOMENTUM = 0.95
@@ -29,8 +30,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     x = (x / x.norm().clamp(min=1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
     a, b, c = NEWTON_SCHULZ
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = linear(x, x)
+        x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
     return (x.T if tall else x).to(matrix.dtype)
 
 

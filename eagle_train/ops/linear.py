@@ -1,0 +1,68 @@
+"""x @ weight.T, through oneDNN for float32 on a CPU.
+
+torch sends those products to MKL, which on AMD processors runs at half of oneDNN's speed, and at a tenth on
+the few rows that speculative decoding has. Everything else takes torch's own path.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+SMALLEST_WEIGHT = 1 << 16
+"""Below this many elements, setting oneDNN up for a new shape costs more than it saves."""
+
+
+def _one_dnn(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+@functools.cache
+def _one_dnn_works() -> bool:
+    """The operator is not a documented one, so it is tried before it is trusted."""
+    x, weight = torch.arange(6.0, device="cpu").view(2, 3), torch.arange(12.0, device="cpu").view(3, 4).T
+    try:
+        return torch.backends.mkl.is_available() and _one_dnn(x, weight).equal(x @ weight.T)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    float32_on_cpu = weight.is_cpu and x.dtype == weight.dtype == torch.float32
+    return float32_on_cpu and weight.numel() >= SMALLEST_WEIGHT and x.numel() > 0 and _one_dnn_works()
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _one_dnn(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        d_x = linear(d_out, weight.T) if ctx.needs_input_grad[0] else None
+        d_weight = linear(d_out.flatten(0, -2).T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None
+        return d_x, d_weight
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _suits(x, weight):
+        return nn.functional.linear(x, weight, bias)
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()
+    out = _Product.apply(x, weight) if torch.is_grad_enabled() else _one_dnn(x, weight)
+    return out if bias is None else out + bias
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def use_in(model: nn.Module) -> None:
+    """Switch another library's plain linear layers to this one."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear

@@ -1,0 +1,66 @@
+"""Whether a run fits this machine. `plan` warns; `distill` refuses."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from eagle_train.errors import InputError
+from eagle_train.head.spec import HeadSpec
+from eagle_train.head.vocabulary import STEP
+from eagle_train.pipeline import estimate
+from eagle_train.pipeline.launch import launched, rank_count
+from eagle_train.pipeline.session import Session
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import Finding, Request
+
+ASSUMED_REPLY = 128
+"""Tokens. Short on purpose, so that `distill` refuses only what is sure not to fit."""
+
+
+def disk_findings(needed: int, folder: Path) -> list[Finding]:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if needed <= (free := shutil.disk_usage(existing).free):
+        return []
+    message = (
+        f"The run needs about {needed / 1e9:,.1f} GB of disk, and {existing} has {free / 1e9:,.1f} GB free."
+    )
+    return [
+        Finding(
+            "does_not_fit", "warning", message, "Free some space, choose another --out, or lower --limit."
+        )
+    ]
+
+
+def memory_findings(recipe: Recipe, spec: HeadSpec, workload: estimate.Workload | None) -> list[Finding]:
+    on_gpu, ranks = torch.cuda.is_available(), rank_count(recipe)
+    needed = estimate.memory_bytes(recipe, spec, workload, ranks, on_gpu)
+    if on_gpu:
+        have = torch.cuda.get_device_properties(0).total_memory
+    else:
+        have = psutil.virtual_memory().total // (1 if launched() else ranks)
+    if needed <= have:
+        return []
+    message = f"Training needs about {needed / 1e9:,.1f} GB on each of {ranks} ranks, which have {have / 1e9:,.1f} GB."
+    fix = "Use more GPUs, set compute.offload_optimizer, or lower compute.micro_batch_tokens or head.draft_vocab_size."
+    return [Finding("does_not_fit", "warning", message, fix)]
+
+
+def refuse_what_cannot_fit(
+    session: Session, requests: Iterable[Request], *, states: bool, training: bool
+) -> None:
+    """`requests` are those whose states are still to be stored."""
+    recipe, spec, run = session.recipe, session.head, session.run
+    workload = estimate.measure_workload(requests, recipe, session.target, ASSUMED_REPLY)
+    if recipe.head.draft_vocab_size == "auto" and not recipe.head.init:
+        spec = replace(spec, draft_vocab_size=min(spec.draft_vocab_size, STEP))
+    needed = estimate.data_bytes(workload, spec) * states
+    needed += estimate.weights_bytes(recipe, spec, session.target) * (training and not run.training_began)
+    findings = disk_findings(needed, run.folder) + (
+        memory_findings(recipe, spec, workload) if training else []
+    )
+    if findings:
+        raise InputError(findings[0].message, findings[0].fix)

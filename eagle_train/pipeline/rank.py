@@ -1,0 +1,31 @@
+"""One of the ranks that `--nproc` starts. Its argument is the run folder."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+from eagle_train.errors import EagleTrainError
+from eagle_train.pipeline.launch import ERROR_FILE, Meeting
+from eagle_train.processes import end_with_parent
+from eagle_train.progress import console, show_messages
+
+
+def main(folder: Path) -> None:
+    end_with_parent(signal.SIGKILL)
+    # Progress keeps the real stdout. What DeepSpeed prints there goes to the log with stderr.
+    console.file = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    meeting = Meeting()
+    show_messages(logging.ERROR if meeting.rank else logging.INFO)
+    try:
+        meeting.follow(folder) if meeting.rank else meeting.train(folder)
+    except EagleTrainError as error:
+        (folder / ERROR_FILE).write_text(json.dumps({"cause": error.cause, "fix": error.fix}))
+        raise
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,88 @@
+"""A vLLM connector that writes each request's hidden states to a file, a few megabytes at a time.
+
+It runs in the server and needs nothing but vLLM: put this file's folder on the server's PYTHONPATH. Beside the
+stock connector, it never holds a whole request in one tensor, it works on a CPU, and it records the layer ids.
+"""
+
+import json
+import os
+import struct
+from concurrent.futures import Future
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector import (
+    ExampleHiddenStatesConnector,
+)
+
+CHUNK_BYTES = 32 << 20
+DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+def _header(cache: torch.Tensor, tokens: int, layers: list[int]) -> bytes:
+    """A safetensors header, for data that is then streamed: the ids first, then the states."""
+    split, size = 8 * tokens, tokens * cache[0, :, 0].nbytes
+    text = json.dumps(
+        {
+            "__metadata__": {"layers": json.dumps(layers)},
+            "token_ids": {"dtype": "I64", "shape": [tokens], "data_offsets": [0, split]},
+            "hidden_states": {
+                "dtype": DTYPES[cache.dtype],
+                "shape": [tokens, cache.shape[1], cache.shape[3]],
+                "data_offsets": [split, split + size],
+            },
+        }
+    ).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def write_states(
+    path: str, cache: torch.Tensor, blocks: list[int], token_ids: torch.Tensor, layers: list[int]
+) -> None:
+    """`cache` is [blocks, layers, tokens in a block, width]."""
+    tokens, block_size = len(token_ids), cache.shape[2]
+    step = max(1, CHUNK_BYTES // cache[0].nbytes)
+    # The states give the prompt away, so only the server's user and group may read them.
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
+        file.write(_header(cache, tokens, layers))
+        file.write(token_ids.long().numpy().tobytes())
+        for first in range(0, -(-tokens // block_size), step):
+            chunk = cache[blocks[first : first + step]].transpose(1, 2).flatten(0, 1)
+            rows = chunk[: tokens - first * block_size].contiguous().cpu()
+            file.write(rows.view(torch.uint8).numpy().data)
+
+
+class _Written:
+    """Stands where the stock connector keeps a CUDA event. vLLM frees the request's blocks once it is true."""
+
+    def __init__(self, future: Future[None]) -> None:
+        self.query = future.done
+
+
+class ChunkedStatesConnector(ExampleHiddenStatesConnector):
+    def _submit_async_write(self, pending: Any) -> None:
+        if not self._is_tp_rank_zero:
+            return
+        cache, lock = self._kv_cache, self._lock_fds.pop(pending.req_id, None)
+        draft = self._vllm_config.speculative_config.draft_model_config.hf_config
+        stream = torch.cuda.Stream(cache.device) if cache.is_cuda else None
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream(cache.device))
+
+        def write() -> None:
+            try:
+                Path(pending.filename).parent.mkdir(parents=True, exist_ok=True)
+                with nullcontext() if stream is None else torch.cuda.stream(stream):
+                    layers = sorted(draft.eagle_aux_hidden_state_layer_ids)
+                    write_states(pending.filename, cache, pending.block_ids, pending.token_ids, layers)
+            finally:
+                if lock is not None:
+                    os.close(lock)
+
+        future = self._executor.submit(write)
+        self._req_futures[pending.req_id] = future
+        self._req_copy_events[pending.req_id] = _Written(future)
+        future.add_done_callback(lambda done: self._on_write_done(pending.req_id, done))

@@ -1,0 +1,75 @@
+"""Token ids in, token ids out. The completions endpoint leaves thinking and tool calls as they were generated."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eagle_train.records import Sample, TopLogprobs
+from eagle_train.teacher.jobs import Job
+from eagle_train.teacher.served.http import Fault, Server
+from eagle_train.teacher.served.states import states_path, take
+
+NEUTRAL = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+"""Sent where a job has no value, so that the server's own defaults play no part."""
+IMPOSSIBLE = -9999.0
+
+
+@dataclass(frozen=True)
+class Completion:
+    sample: Sample
+    states: Path | None
+
+    def discard_states(self) -> None:
+        if self.states:
+            take(self.states, None)
+
+
+def _top(positions: list[dict[str, float]], count: int) -> TopLogprobs:
+    ids, logprobs = [], []
+    for position in positions:
+        ranked = sorted(position.items(), key=lambda pair: -pair[1])[:count]
+        spare = count - len(ranked)
+        ids.append([int(name.removeprefix("token_id:")) for name, _ in ranked] + [0] * spare)
+        logprobs.append([round(value, 5) for _, value in ranked] + [IMPOSSIBLE] * spare)
+    return TopLogprobs(ids, logprobs)
+
+
+def _sample(job: Job, choice: dict[str, Any], top: int) -> Sample:
+    reply = choice["token_ids"]
+    positions = choice["logprobs"]["top_logprobs"] if top else reply
+    if choice["finish_reason"] not in ("stop", "length") or not reply or len(positions) != len(reply):
+        raise ValueError
+    if not all(type(token) is int and token >= 0 for token in reply):
+        raise ValueError
+    return Sample(
+        job.key, job.prompt, reply, choice["finish_reason"] == "length", _top(positions, top) if top else None
+    )
+
+
+def complete(
+    server: Server, job: Job, *, top: int = 0, with_states: bool = False, **extra: Any
+) -> Completion:
+    """`top` asks for that many log-probabilities at each token, and `with_states` for the reply's states too."""
+    body = NEUTRAL | job.sampling.given() | extra
+    body |= {"prompt": job.prompt, "max_tokens": job.max_tokens, "return_token_ids": True}
+    if job.sampling.temperature:
+        body["seed"] = job.seed
+    if top:
+        body |= {"logprobs": top, "return_tokens_as_token_ids": True}
+    if with_states:
+        body["kv_transfer_params"] = {"include_output_tokens": True}
+    answer = server.json("/v1/completions", body)
+    states = states_path(answer)
+    try:
+        return Completion(_sample(job, answer["choices"][0], top), states)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError):
+        if states:
+            take(states, None)
+        raise Fault("the server's reply is incomplete") from None

@@ -1,0 +1,112 @@
+"""Keep several servers busy, within a bound on requests and on bytes."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from eagle_train.errors import EagleTrainError
+from eagle_train.progress import log
+from eagle_train.teacher.served.http import Server, Unreachable
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_STOP = object()
+
+
+class ByteBudget:
+    def __init__(self, limit: float) -> None:
+        self.limit, self.used = limit, 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def hold(self, size: int) -> Iterator[None]:
+        """Wait for room. A request that is larger than the whole budget goes alone."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.used == 0 or self.used + size <= self.limit)
+            self.used += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.used -= size
+                self._changed.notify_all()
+
+
+@dataclass(frozen=True)
+class _Ended:
+    held: ExitStack
+    error: BaseException | None = None
+    lost: tuple[Server, Any] | None = None
+
+
+def run_all(
+    servers: Sequence[Server],
+    items: Iterable[Item],
+    work: Callable[[Server, Item, ExitStack], Iterable[Result]],
+    concurrency: int,
+) -> Iterator[Result]:
+    """Yield results as they come. What `work` puts on its ExitStack is held until its results have been used.
+
+    The items of a server that dies go to the others. The threads are daemons, so that Ctrl-C need not wait
+    for a long reply.
+    """
+    todo: SimpleQueue[Any] = SimpleQueue()
+    done: SimpleQueue[Any] = SimpleQueue()
+    alive, slots = set(servers), len(servers) * concurrency
+
+    def serve(server: Server) -> None:
+        while (item := todo.get()) is not _STOP:
+            held = ExitStack()
+            try:
+                if server not in alive:
+                    raise Unreachable
+                for result in work(server, item, held):
+                    done.put(result)
+                done.put(_Ended(held))
+            except Unreachable:
+                done.put(_Ended(held, lost=(server, item)))
+                return
+            except BaseException as error:
+                done.put(_Ended(held, error))
+
+    for server in servers:
+        for _ in range(concurrency):
+            threading.Thread(target=serve, args=(server,), daemon=True).start()
+    waiting, pending = iter(items), 0
+    try:
+        while True:
+            while pending < 2 * slots and (item := next(waiting, _STOP)) is not _STOP:
+                todo.put(item)
+                pending += 1
+            if not pending:
+                return
+            event = done.get()
+            if not isinstance(event, _Ended):
+                yield event
+                continue
+            event.held.close()
+            if event.error:
+                raise event.error
+            if event.lost:
+                _drop(event.lost[0], alive)
+                todo.put(event.lost[1])
+            else:
+                pending -= 1
+    finally:
+        alive.clear()
+        for _ in range(slots):
+            todo.put(_STOP)
+
+
+def _drop(server: Server, alive: set[Server]) -> None:
+    if alive == {server}:
+        raise EagleTrainError(
+            f"{server.url} has stopped answering",
+            "Finished replies are kept. Restart it, then run the same command.",
+        )
+    if server in alive:
+        alive.remove(server)
+        log.warning("%s has stopped answering. Its requests go to the other servers.", server.url)

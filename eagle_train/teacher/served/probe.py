@@ -1,0 +1,80 @@
+"""Find out what a server is, with one short request."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from eagle_train.errors import InputError
+from eagle_train.progress import log
+from eagle_train.records import Sample, Sampling
+from eagle_train.target.spec import TargetSpec
+from eagle_train.teacher.jobs import Job
+from eagle_train.teacher.served.completions import complete
+from eagle_train.teacher.served.counters import read_counters
+from eagle_train.teacher.served.http import Fault, Server
+from eagle_train.teacher.served.renderer import ServerRenderer
+from eagle_train.teacher.served.states import NO_FILE, StatesFile, take
+
+PROBE_TEXT = "Café 42: 你好! The quick way to count to ten is one, two, three,"
+PROBE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Probed:
+    server: Server
+    renderer: ServerRenderer
+    context: int
+    sample: Sample
+    """Its greedy continuation of PROBE_TEXT."""
+    states: StatesFile | None
+    """That sample's states, if it is an extraction server."""
+    serves_a_head: bool
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.states.states[0].nbytes if self.states else 0
+
+
+def _find_model(server: Server, target: TargetSpec) -> int:
+    """Set the name under which the server knows the target, and return its context."""
+    models = server.json("/v1/models", retries=min(server.settings.retries, 2))["data"]
+    wanted = PurePosixPath(target.repository.name).name.lower()
+    named = [model for model in models if wanted in f"{model['id']} {model.get('root')}".lower()]
+    model = (named or models)[0]
+    if not named:
+        log.warning(
+            "%s calls its model %s, and the target is %s.", server.url, model["id"], target.repository
+        )
+    server.model = model["id"]
+    return int(model.get("max_model_len") or target.context)
+
+
+def probe(server: Server, target: TargetSpec) -> Probed:
+    renderer = ServerRenderer(server, frozenset(target.stop_ids))
+    try:
+        context = _find_model(server, target)
+        job = Job("probe", renderer.encode(PROBE_TEXT), Sampling(temperature=0.0), PROBE_TOKENS, 0)
+        completion = complete(server, job, with_states=True, ignore_eos=True)
+    except (Fault, KeyError, IndexError, TypeError) as error:
+        reason = error if isinstance(error, Fault) else "its answers are not vLLM's"
+        raise InputError(
+            f"{server.url} cannot be used: {reason}", "Check the URL, and that vLLM 0.32 to 0.35 runs there."
+        ) from None
+    states, path = None, completion.states
+    if path:
+        try:
+            states = take(path, completion.sample.tokens[:-1])
+        except Fault as error:
+            if str(error) == NO_FILE:
+                cause = f"{server.url} writes its states to {path.parent}, and they cannot be seen from here"
+                raise InputError(cause, "Mount that folder at the same path on both machines.") from None
+            cause = f"The states that {server.url} writes to {path.parent} cannot be used: {error}"
+            raise InputError(
+                cause, "Run the server and eagle-train as one user, and check the server's log."
+            ) from None
+        if path.exists():
+            raise InputError(
+                f"The states in {path.parent} cannot be deleted, and would fill it",
+                "Give this user write access.",
+            )
+    serves_a_head = states is None and read_counters(server) is not None
+    return Probed(server, renderer, min(context, target.context), completion.sample, states, serves_a_head)

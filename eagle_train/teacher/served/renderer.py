@@ -1,0 +1,98 @@
+"""Have the server render prompts, so that they are the very ids that it serves."""
+
+import json
+import threading
+from collections import Counter
+from typing import Any
+
+from eagle_train.progress import log
+from eagle_train.records import Message
+from eagle_train.teacher.served.http import Fault, Refused, Server
+from eagle_train.teacher.served.states import states_path, take
+
+FIRST_COMPARED, THEN_EVERY = 2, 200
+"""Of each kind of request, these are also sent to the chat endpoint, which costs a prefill."""
+
+
+def _as_sent(message: Message) -> Message:
+    sent = dict(message)
+    if "reasoning_content" in message:
+        sent["reasoning"] = message["reasoning_content"]
+    if "tool_calls" in message:
+        functions = (call["function"] for call in message["tool_calls"])
+        encoded = (f | {"arguments": json.dumps(f["arguments"], ensure_ascii=False)} for f in functions)
+        sent["tool_calls"] = [
+            call | {"function": f} for call, f in zip(message["tool_calls"], encoded, strict=True)
+        ]
+    return sent
+
+
+def _ids(answer: dict[str, Any], key: str) -> list[int]:
+    if not isinstance(ids := answer.get(key), list):
+        raise Fault("the server's answer has no token ids")
+    return ids
+
+
+class ServerRenderer:
+    def __init__(self, server: Server, stop_ids: frozenset[int]) -> None:
+        self.server, self.stop_ids = server, stop_ids
+        self._lock = threading.Lock()
+        self._agreed: Counter[str] = Counter()
+        self._disagreed: set[str] = set()
+
+    def encode(self, text: str) -> list[int]:
+        return _ids(self.server.json("/tokenize", {"prompt": text, "add_special_tokens": False}), "tokens")
+
+    def chat(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        switches: dict[str, Any],
+        *,
+        prompt: bool = True,
+    ) -> list[int]:
+        body: dict[str, Any] = {
+            "messages": [_as_sent(message) for message in messages],
+            "add_generation_prompt": prompt,
+        }
+        body |= ({"tools": tools} if tools else {}) | ({"chat_template_kwargs": switches} if switches else {})
+        if not prompt:
+            return _ids(self.server.json("/tokenize", body), "tokens")
+        kind = repr([bool(tools), switches, sorted({(m["role"], key) for m in messages for key in m})])
+        try:
+            tokenized = _ids(self.server.json("/tokenize", body), "tokens")
+        except Refused:
+            if (served := self._from_chat_endpoint(body)) is None:
+                raise
+            return served
+        with self._lock:
+            count = self._agreed[kind]
+            if kind not in self._disagreed and count >= FIRST_COMPARED and count % THEN_EVERY:
+                self._agreed[kind] += 1
+                return tokenized
+        served = self._from_chat_endpoint(body) or tokenized
+        with self._lock:
+            if served == tokenized:
+                self._agreed[kind] += 1
+            else:
+                if not self._disagreed:
+                    log.warning(
+                        "%s renders some prompts differently in /tokenize. The chat endpoint's ids are used.",
+                        self.server.url,
+                    )
+                self._disagreed.add(kind)
+        return served
+
+    def _from_chat_endpoint(self, body: dict[str, Any]) -> list[int] | None:
+        """None if it refuses. A server without a tool parser takes tools only with tool_choice none."""
+        for choice in ({}, {"tool_choice": "none"}) if "tools" in body else ({},):
+            try:
+                answer = self.server.json(
+                    "/v1/chat/completions", body | choice | {"max_tokens": 1, "return_token_ids": True}
+                )
+            except Refused:
+                continue
+            if path := states_path(answer):
+                take(path, None)
+            return _ids(answer, "prompt_token_ids")
+        return None

@@ -1,0 +1,73 @@
+"""Take the states file that an extraction server wrote for one request."""
+
+import fcntl
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from eagle_train.teacher.served.http import Fault
+
+SECONDS_TO_APPEAR = 5.0
+"""A network file system can take a moment to show a new file."""
+NO_FILE = "the server's states file is missing"
+
+
+@dataclass(frozen=True)
+class StatesFile:
+    states: Tensor
+    """[tokens, layers, Ht]."""
+    layers: list[int] | None
+    """Only our own connector records them."""
+
+
+def states_path(answer: dict[str, Any]) -> Path | None:
+    """The name comes from the server and is then deleted, so it must be of the form that vLLM gives it."""
+    name = (answer.get("kv_transfer_params") or {}).get("hidden_states_path")
+    if not name:
+        return None
+    path = Path(name)
+    if path.suffix != ".safetensors" or not path.name.startswith(str(answer.get("id") or "/")):
+        raise Fault("the server named a states file that is not this request's")
+    return path
+
+
+def _wait_until_written(path: Path, lock: Path) -> None:
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not (lock.exists() or path.exists()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    with suppress(FileNotFoundError), lock.open("rb") as stream:
+        fcntl.flock(stream, fcntl.LOCK_SH)
+
+
+def take(path: Path, tokens: list[int] | None) -> StatesFile | None:
+    """Wait for the file, check that it is of `tokens`, and delete it. Without `tokens`, only delete it."""
+    lock = path.with_name(f"{path.name}.lock")
+    try:
+        _wait_until_written(path, lock)
+        if tokens is None:
+            return None
+        # safetensors reports a file that it may not read as missing.
+        path.open("rb").close()
+        file: Any = safe_open(path, "pt")
+        ids, states = file.get_tensor("token_ids").tolist(), file.get_tensor("hidden_states")
+        # A server that schedules ahead can have run a step past the end.
+        if ids[: len(tokens)] != tokens or states.dim() != 3 or len(states) != len(ids):
+            raise Fault("the server's states are not those of the request's tokens")
+        layers = (file.metadata() or {}).get("layers")
+        return StatesFile(states[: len(tokens)].clone(), layers and json.loads(layers))
+    except FileNotFoundError:
+        raise Fault(NO_FILE) from None
+    except PermissionError:
+        raise Fault("the server's states file may not be read") from None
+    except (SafetensorError, OSError):
+        raise Fault("the server's states file is incomplete") from None
+    finally:
+        for leftover in (path, lock):
+            with suppress(OSError):
+                leftover.unlink()

@@ -1,0 +1,8 @@
+# DeepSeek-V3, with an MLA head.
+extends: large-target
+target:
+  model: deepseek-ai/DeepSeek-V3
+head:
+  attention: mla
+server:
+  args: [--tensor-parallel-size, "8", --enable-auto-tool-choice, --tool-call-parser, deepseek_v3]

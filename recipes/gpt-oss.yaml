@@ -1,0 +1,6 @@
+# gpt-oss-120b. For gpt-oss-20b, pass --target.
+extends: large-target
+target:
+  model: openai/gpt-oss-120b
+server:
+  args: [--enable-auto-tool-choice, --tool-call-parser, openai]

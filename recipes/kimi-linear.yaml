@@ -1,0 +1,7 @@
+# Kimi-Linear. The target has no rope, so the head gets a plain one.
+extends: large-target
+target:
+  model: moonshotai/Kimi-Linear-48B-A3B-Instruct
+server:
+  args: [--tensor-parallel-size, "4", --trust-remote-code, --enable-auto-tool-choice,
+         --tool-call-parser, kimi_k2]

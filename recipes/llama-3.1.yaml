@@ -1,0 +1,8 @@
+# Llama-3.1-8B-Instruct, which is gated: set HF_TOKEN. For other sizes, pass --target.
+extends: large-target
+target:
+  model: meta-llama/Llama-3.1-8B-Instruct
+generate:
+  max_tokens: 2048
+server:
+  args: [--enable-auto-tool-choice, --tool-call-parser, llama3_json]

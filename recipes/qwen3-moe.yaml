@@ -1,0 +1,4 @@
+# Qwen3-30B-A3B. For the other mixtures of experts, pass --target.
+extends: qwen3
+target:
+  model: Qwen/Qwen3-30B-A3B

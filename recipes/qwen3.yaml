@@ -1,0 +1,6 @@
+# Qwen3-8B. For the other dense sizes, pass --target.
+extends: large-target
+target:
+  model: Qwen/Qwen3-8B
+server:
+  args: [--enable-auto-tool-choice, --tool-call-parser, hermes, --reasoning-parser, qwen3]

@@ -1,0 +1,61 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+
+@pytest.fixture(autouse=True)
+def _messages_reach_caplog():
+    """The command line takes the logger over for the rest of its process."""
+    log = logging.getLogger("eagle_train")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def families():
+    if not (shared := os.environ.get("EAGLE_TRAIN_SHARED")):
+        pytest.skip("EAGLE_TRAIN_SHARED is not set")
+    return Path(shared, "families")
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    from tests.support import tiny
+
+    return tiny.save_llama(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def traffic(tmp_path_factory):
+    from tests.support import tiny
+
+    return tiny.write_traffic(tmp_path_factory.mktemp("traffic") / "chat.jsonl", tiny.conversations(60))
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, target, traffic):
+    """A finished small run. Tests must not change it."""
+    import eagle_train
+    from tests.support.runs import SMALL
+
+    folder = tmp_path_factory.mktemp("run")
+    eagle_train.distill(target=target, traffic=traffic, out=folder, settings=SMALL)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def long_run(tmp_path_factory, target):
+    """A run with enough data for a head whose drafts are often right, on a reduced vocabulary."""
+    import eagle_train
+    from tests.support import tiny
+
+    folder = tmp_path_factory.mktemp("long")
+    traffic = tiny.write_traffic(folder / "chat.jsonl", tiny.conversations(500, seed=1))
+    settings = {"head.draft_vocab_size": 200, "train.eval_every": 1000, "train.batch_tokens": 256}
+    eagle_train.distill(target=target, traffic=traffic, out=folder / "run", max_tokens=40, settings=settings)
+    return folder / "run"

@@ -1,0 +1,78 @@
+"""Run the command line, and look into run folders."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from eagle_train.cli import app
+
+SMALL = {"generate.max_tokens": 24, "train.epochs": 2, "train.batch_tokens": 96, "train.eval_every": 4}
+SMALL_FLAGS = [f"--set={key}={value}" for key, value in SMALL.items()]
+
+
+def cli(*arguments):
+    """In this process."""
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def cli_json(*arguments, status=0):
+    result = cli(*arguments, "--json")
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+def refused(*arguments):
+    """The one line of a command that must exit with 2."""
+    result = cli(*arguments)
+    assert result.exit_code == 2, result.output
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+    assert result.stderr.endswith(line + "\n") and not result.stdout
+    return line
+
+
+def start(*arguments, launcher=(sys.executable,), module="-m"):
+    """In a process group of its own, on one thread."""
+    return subprocess.Popen(
+        [*map(str, launcher), module, "eagle_train", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"},
+    )
+
+
+def wait_until(condition, process, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=500)
+    assert process.returncode == status, err[-4000:]
+    return out, err
+
+
+def lines(path):
+    """The whole lines of a JSONL file that may be growing."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def last_checkpoint(folder):
+    return load_file(max((folder / "checkpoints").glob("step-*")))
+
+
+def codes(result, severity=None):
+    return [finding["code"] for finding in result["findings"] if severity in (None, finding["severity"])]

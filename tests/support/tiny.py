@@ -1,0 +1,110 @@
+"""Tiny random targets with a tokenizer, made on the spot, and traffic for them."""
+
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 320
+STOP_IDS = [2, 301, 302, 303, 304, 305]
+"""Several, so that a random model's replies end at many lengths."""
+TEMPLATE = (
+    "{% if tools %}<|start|>tools {{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}"
+    "{% if m.content == 'refuse' %}{{ raise_exception('refused: ' ~ messages[0].content) }}{% endif %}"
+    "<|start|>{{ m.role[0] }} {{ m.content }}{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}<|end|>"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>a {% if thinking %}<think>{% endif %}{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.06,
+    "bos_token_id": 1,
+    "eos_token_id": STOP_IDS,
+    "pad_token_id": 0,
+    "tie_word_embeddings": False,
+}
+WORDS = ["card", "bike", "refund", "late", "order", "broken", "help", "price", "open", "close", "lost", "chain", "wheel", "brake", "light"]
+
+
+def save_tokenizer(folder, seed=None):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    if seed is not None:
+        random.Random(seed).shuffle(alphabet)
+    pieces = ["<|pad|>", "<|start|>", "<|end|>", *alphabet]
+    pieces += [f"[{index}]" for index in range(len(pieces), VOCAB)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = {"pad_token": "<|pad|>", "bos_token": "<|start|>", "eos_token": "<|end|>"}
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=TEMPLATE, **special
+    )
+    wrapped.save_pretrained(folder)
+
+
+def save_model(folder, model):
+    """Norm weights are moved off their defaults, so that a skipped or misread norm shows."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.generation_config.eos_token_id = STOP_IDS
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_llama(folder, seed=0, **config):
+    torch.manual_seed(seed)
+    return save_model(folder, transformers.LlamaForCausalLM(transformers.LlamaConfig(**(COMMON | config))))
+
+
+def conversations(count, seed=0):
+    chance = random.Random(seed)
+    for index in range(count):
+        system = [{"role": "system", "content": "Be brief and kind."}] * (index % 2)
+        text = " ".join(chance.choices(WORDS, k=chance.randint(1, 4)))
+        yield {
+            "id": f"c{seed}-{index}",
+            "messages": [*system, {"role": "user", "content": f"{seed}/{index} {text}"}],
+        }
+
+
+def write_traffic(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def greedy(model, prompt, limit, stop_ids=STOP_IDS):
+    """The plainest decoding: a whole forward pass for each token, and no cache."""
+    reply = []
+    while len(reply) < limit and not (reply and reply[-1] in stop_ids):
+        reply.append(
+            int(model(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, -1].argmax())
+        )
+    return reply
+
+
+@torch.no_grad()
+def plain_states(model, tokens, layers):
+    """Aux states, final states and logits of one plain forward pass."""
+    out = model(input_ids=torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
+    return (
+        torch.cat([out.hidden_states[layer][0] for layer in layers], -1),
+        out.hidden_states[-1][0],
+        out.logits[0],
+    )

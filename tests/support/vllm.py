@@ -1,0 +1,68 @@
+"""A real vLLM on the CPU, from the environment that EAGLE_TRAIN_VLLM_PYTHON names."""
+
+import os
+import shlex
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+from eagle_train.processes import free_port
+
+PYTHON = os.environ.get("EAGLE_TRAIN_VLLM_PYTHON")
+needs_vllm = pytest.mark.skipif(not PYTHON, reason="EAGLE_TRAIN_VLLM_PYTHON is not set")
+SETTINGS = {
+    "server.command": [PYTHON, "-m", "vllm.entrypoints.openai.api_server"],
+    # The tests' longer prompts span several prefill chunks of 64.
+    "server.args": shlex.split(
+        "--dtype float32 --enforce-eager --enable-prefix-caching --max-num-batched-tokens 64 --max-num-seqs 8"
+    ),
+    "server.env": {
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+    },
+}
+
+
+def without_speculation(line):
+    arguments = shlex.split(line)
+    return shlex.join(arguments[: arguments.index("--speculative-config")])
+
+
+@contextmanager
+def started(folder, *lines):
+    """Run command lines as eagle-train prints them, side by side, and yield their URLs."""
+    processes, ports = [], [free_port() for _ in lines]
+    try:
+        for line, port in zip(lines, ports, strict=True):
+            with (folder / f"{port}.log").open("w") as log:
+                command = [*shlex.split(line), "--host", "127.0.0.1", "--port", str(port)]
+                processes.append(subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True))
+        deadline = time.monotonic() + 500
+        for process, port in zip(processes, ports, strict=True):
+            while not _healthy(port):
+                assert process.poll() is None and time.monotonic() < deadline, (
+                    folder / f"{port}.log"
+                ).read_text()[-6000:]
+                time.sleep(0.3)
+        yield [f"http://127.0.0.1:{port}" for port in ports]
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _healthy(port):
+    with suppress(httpx.HTTPError):
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+    return False

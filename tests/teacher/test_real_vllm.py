@@ -1,0 +1,274 @@
+"""A real vLLM makes the data, and serves the head."""
+
+import json
+import shutil
+
+import httpx
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import eagle_train
+from eagle_train.errors import InputError
+from eagle_train.pipeline.run import Run
+from tests.support import tiny, vllm
+from tests.support.runs import SMALL, cli_json, codes, lines
+
+pytestmark = vllm.needs_vllm
+YARN = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+    }
+}
+
+
+@pytest.fixture(scope="module")
+def states(tmp_path_factory):
+    return tmp_path_factory.mktemp("states")
+
+
+@pytest.fixture(scope="module")
+def servers(target, states, tmp_path_factory):
+    """A plain server, and an extraction server from the command that `plan` prints."""
+    plan = eagle_train.plan(target=target, settings=vllm.SETTINGS)
+    extraction = plan["extraction_command"].replace("/dev/shm/eagle-train-states", str(states))
+    with vllm.started(
+        tmp_path_factory.mktemp("logs"), vllm.without_speculation(plan["serve_command"]), extraction
+    ) as urls:
+        yield dict(zip(("plain", "extraction"), urls, strict=True))
+
+
+@pytest.fixture(scope="module")
+def long_traffic(tmp_path_factory):
+    """Prompts that share a prefix of several prefill chunks; one with tools, a tool call and a template switch."""
+    system = {"role": "system", "content": " ".join(tiny.WORDS * 2)}
+    rows = [{"messages": [system, row["messages"][-1]]} for row in tiny.conversations(11)]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"b": 1, "a": 2}'}}
+    history = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "y"},
+    ]
+    tools = [
+        {"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}
+    ]
+    rows.append(
+        {
+            "messages": [{"role": "user", "content": "x"}, *history],
+            "tools": tools,
+            "chat_template_kwargs": {"thinking": True},
+        }
+    )
+    return tiny.write_traffic(tmp_path_factory.mktemp("traffic") / "long.jsonl", rows)
+
+
+def assert_equals_transformers(folder, target):
+    run, model = Run(folder), tiny.load(target)
+    for row in lines(folder / "replies.jsonl"):
+        features, reply = run.store.read(row["key"]), slice(len(row["prompt"]) - 1, None)
+        aux, final, logits = tiny.plain_states(model, (row["prompt"] + row["reply"])[:-1], [2, 4, 5])
+        assert row["reply"] == logits[reply].argmax(-1).tolist()
+        # One bfloat16 rounding apart.
+        torch.testing.assert_close(torch.cat(features.aux).float(), aux, rtol=2**-8, atol=1e-4)
+        top = logits[reply].log_softmax(-1).topk(features.top_ids.shape[1])
+        torch.testing.assert_close(features.top_logprobs, top.values, rtol=0, atol=1e-3)
+        if features.final is not None:
+            torch.testing.assert_close(features.final.float(), final[reply], rtol=2**-8, atol=1e-4)
+            torch.testing.assert_close(features.log_norm, logits[reply].logsumexp(-1), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("which", "settings", "mode"),
+    [
+        (["extraction"], {}, "vLLM, with generation"),
+        (["plain", "extraction"], {}, "vLLM, by prefill"),
+        (["extraction"], {"server.capture": "prefill"}, "vLLM, by prefill"),
+        (["plain"], {}, "transformers, by prefill"),
+        (
+            ["extraction"],
+            {"server.top_logprobs": True},
+            "vLLM, with generation, with top-20 log-probabilities",
+        ),
+    ],
+)
+def test_distill_in_each_capture_mode(servers, states, target, long_traffic, tmp_path, which, settings, mode):
+    urls = [servers[name] for name in which]
+    report = eagle_train.distill(
+        target=target, traffic=long_traffic, out=tmp_path, server=urls, settings=SMALL | settings
+    )
+    assert (report["data"]["capture"], report["data"]["captured"], report["runtime"]["status"]) == (
+        mode,
+        13,
+        "passed",
+    )
+    assert_equals_transformers(tmp_path, target)
+    assert not list(states.iterdir())
+    hits = [
+        line
+        for line in httpx.get(f"{urls[0]}/metrics").text.splitlines()
+        if line.startswith("vllm:prefix_cache_hits_total")
+    ]
+    assert float(hits[0].split()[-1]) > 0
+    texts = [
+        tiny.transformers.AutoTokenizer.from_pretrained(target).decode(row["prompt"])
+        for row in lines(tmp_path / "replies.jsonl")
+    ]
+    assert (
+        sum("tools [" in text and '{"b": 1, "a": 2}' in text and text.endswith("<think>") for text in texts)
+        == 1
+    )
+
+
+def test_a_trainer_that_has_only_three_tensors(servers, target, long_traffic, tmp_path):
+    three = tmp_path / "three"
+    three.mkdir()
+    shutil.copy(target / "config.json", three)
+    save_file(
+        {k: v for k, v in load_file(target / "model.safetensors").items() if "layers" not in k},
+        three / "model.safetensors",
+    )
+    options = {"target": three, "traffic": long_traffic, "out": tmp_path / "run", "settings": SMALL}
+    with pytest.raises(InputError, match="No server emits states"):
+        eagle_train.distill(server=servers["plain"], **options)
+    eagle_train.regenerate(server=servers["plain"], **options)
+    report = eagle_train.distill(server=servers["extraction"], **options)
+    assert report["runtime"]["status"] == "not run" and report["data"]["capture"] == "vLLM, by prefill"
+    assert_equals_transformers(tmp_path / "run", target)
+
+
+def test_a_launched_server_is_stopped_before_training(target, long_traffic, tmp_path, monkeypatch):
+    from eagle_train.pipeline import launch
+
+    def ours():
+        return [
+            p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])
+        ]
+
+    fit, alive = launch.fit, []
+    monkeypatch.setattr(launch, "fit", lambda run: alive.append(ours()) or fit(run))
+    eagle_train.distill(
+        target=target,
+        traffic=long_traffic,
+        out=tmp_path,
+        settings=SMALL | vllm.SETTINGS | {"server.launch": True},
+    )
+    assert alive == [[]] and not (tmp_path / "server-states").exists()
+    assert_equals_transformers(tmp_path, target)
+
+
+HEADS = {
+    "reduced-fc_norm-norm_output": ({}, {}),
+    "full-norm_before_fc-norm_before_residual-yarn": (
+        {
+            "head.draft_vocab_size": "full",
+            "head.fc_norm": False,
+            "head.norm_output": False,
+            "head.norm_before_fc": True,
+            "head.norm_before_residual": True,
+        },
+        YARN,
+    ),
+    "two-layers-window": ({"head.layers": 2, "head.sliding_window": 16}, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def served_heads(target, long_run, tmp_path_factory):
+    """Each head, served by the command that its report gives."""
+    folder, reports = tmp_path_factory.mktemp("heads"), {}
+    for name, (settings, overrides) in HEADS.items():
+        data = {"from_run": long_run}
+        if overrides:
+            data = {
+                "target": target,
+                "traffic": long_run.parent / "chat.jsonl",
+                "limit": 250,
+                "max_tokens": 40,
+                "hf_overrides": overrides,
+            }
+        reports[name] = eagle_train.distill(
+            out=folder / name, epochs=2, settings=vllm.SETTINGS | {"train.eval_every": 999} | settings, **data
+        )
+    with vllm.started(folder, *(report["serve_command"] for report in reports.values())) as urls:
+        yield {name: (report["head"], url) for (name, report), url in zip(reports.items(), urls, strict=True)}
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("name", HEADS)
+def test_vllm_accepts_what_eval_predicts(served_heads, target, traffic, name, temperature):
+    (head, url), overrides = served_heads[name], HEADS[name][1]
+    flags = (
+        "--hf-overrides",
+        json.dumps(overrides),
+        "--temperature",
+        temperature,
+        "--max-tokens",
+        60,
+        "--limit",
+        24,
+    )
+    settings = "--set", "eval.concurrency=[]", "--set", "generate.top_k=3"
+    result = cli_json(
+        "eval", head, "--target", target, "--traffic", traffic, "--server", url, *flags, *settings
+    )
+    assert result["server"]["rounds"] == result["rounds"] and result["acceptance_length"] > 1.1
+    assert result["server"]["acceptance_length"] == pytest.approx(result["acceptance_length"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_greedy_tokens_are_those_without_the_head(served_heads, servers, target, traffic, tmp_path, name):
+    options = {
+        "target": target,
+        "traffic": traffic,
+        "limit": 12,
+        "max_tokens": 40,
+        "hf_overrides": HEADS[name][1],
+    }
+    eagle_train.regenerate(out=tmp_path / "with", server=served_heads[name][1], **options)
+    # The plain server has no YaRN, so transformers stands in for it there.
+    eagle_train.regenerate(
+        out=tmp_path / "without", server=None if HEADS[name][1] else servers["plain"], **options
+    )
+    with_head, without = (
+        {row["key"]: row["reply"] for row in lines(tmp_path / part / "replies.jsonl")}
+        for part in ("with", "without")
+    )
+    assert with_head == without and len(without) == 12
+
+
+def test_verify_times_the_server_and_notices_another_head(served_heads, servers, run, target, traffic):
+    head, url = served_heads["reduced-fc_norm-norm_output"]
+    arguments = (
+        "--target",
+        target,
+        "--traffic",
+        traffic,
+        "--set",
+        "eval.concurrency=[4]",
+        "--set",
+        "generate.max_tokens=30",
+    )
+    result = cli_json(
+        "verify",
+        head,
+        *arguments,
+        "--server",
+        url,
+        "--server",
+        servers["plain"],
+        "--server",
+        servers["extraction"],
+    )
+    ((row),) = result["speed"]
+    assert result["ok"] and row["speedup"] == pytest.approx(
+        row["tokens_per_second"] / row["plain_tokens_per_second"]
+    )
+    assert codes(cli_json("verify", run / "head", *arguments, "--server", url, status=1), "error") == [
+        "server_mismatch"
+    ]
+    assert codes(cli_json("verify", head, *arguments, "--server", servers["plain"], status=1), "error") == [
+        "server_mismatch"
+    ]
