@@ -34,3 +34,21 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(". ") if lines else type(error).__name__
+
+
+def failure_of(error: Exception) -> EagleTrainError:
+    """Any error, as the user should see it."""
+    if isinstance(error, EagleTrainError):
+        return error
+    kept = "Finished work is kept: mend that, and run the same command."
+    if isinstance(error, OSError):
+        where = f" ({error.filename})" if error.filename else ""
+        return EagleTrainError(f"{error.strerror or first_line(error)}{where}", kept)
+    if type(error).__name__ == "SafetensorError":
+        return EagleTrainError(first_line(error), kept)
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+        return EagleTrainError(
+            "Out of memory", "Lower compute.micro_batch_tokens or use more GPUs, and run again."
+        )
+    # Another library's message may quote traffic, so only its type is shown.
+    return EagleTrainError(f"Unexpected {type(error).__name__}", "Run again with --debug to see where.")

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -36,17 +36,17 @@ def _status(done: float, fresh: float, total: float, unit: str, seconds: float) 
 
 
 @contextmanager
-def track(label: str, total: float, unit: str, done: float = 0) -> Iterator[Callable[[float], None]]:
+def track(label: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances a bar. Without a terminal, log a line now and then instead."""
     live = console.is_terminal and log.isEnabledFor(logging.INFO)
     columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.description}", markup=False)
     before = done
     started = logged = time.monotonic()
 
-    with Progress(*columns, console=console) if live else _no_bar() as bar:
+    with Progress(*columns, console=console) if live else nullcontext() as bar:
         task = bar.add_task("", total=total, completed=done) if bar else None
 
-        def advance(amount: float) -> None:
+        def advance(amount: int) -> None:
             nonlocal done, logged
             done += amount
             now = time.monotonic()
@@ -58,8 +58,3 @@ def track(label: str, total: float, unit: str, done: float = 0) -> Iterator[Call
                 log.info("%s: %s", label, status)
 
         yield advance
-
-
-@contextmanager
-def _no_bar() -> Iterator[None]:
-    yield None

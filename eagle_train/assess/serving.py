@@ -70,7 +70,7 @@ def send_traffic(teacher: ServedTeacher, requests: Sequence[Request]) -> Served:
 def compare(served: Served, predicted: Acceptance) -> list[Finding]:
     """By rounds: vLLM's length also counts drafts that it accepted past a reply's end."""
     if served.foreign_tokens:
-        message = f"The server made {served.foreign_tokens:,} or more tokens for others meanwhile, so its counters are mixed."
+        message = f"Meanwhile the server made {served.foreign_tokens:,} tokens for others, so its counters are mixed."
         return [Finding("server_busy", "warning", message, "Measure on an idle server.")]
     counted = served.counted
     if abs(counted.rounds - predicted.rounds) <= ROUNDS_MAY_DIFFER * predicted.rounds + 1:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eagle_train.errors import EagleTrainError, InputError, first_line
+from eagle_train.errors import InputError, failure_of
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks. They may quote traffic.")]
@@ -52,17 +52,7 @@ def _explained(debug: bool) -> Iterator[None]:
     except Exception as error:
         if debug:
             raise
-        if isinstance(error, OSError):
-            where = f" ({error.filename})" if error.filename else ""
-            error = EagleTrainError(
-                f"{error.strerror or first_line(error)}{where}",
-                "Finished work is kept: mend that, and run the same command.",
-            )
-        elif not isinstance(error, EagleTrainError):
-            # Another library's message may quote traffic, so only its type is shown.
-            error = EagleTrainError(
-                f"Unexpected {type(error).__name__}", "Run again with --debug to see where."
-            )
+        error = failure_of(error)
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(error.exit_code) from None
 

@@ -58,7 +58,7 @@ def _power_of_two_wide(x: Tensor) -> Tensor:
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:
-    kernel = _compiled() if q.is_cuda else flex_attention
+    kernel: Callable[..., Any] = _compiled() if q.is_cuda else flex_attention
     out, extras = kernel(
         *map(_power_of_two_wide, (q, k, v)),
         block_mask=block_mask(visibility),

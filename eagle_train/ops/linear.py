@@ -5,6 +5,7 @@ the few rows that speculative decoding has. Everything else takes torch's own pa
 """
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ def _one_dnn(x: Tensor, weight: Tensor) -> Tensor:
 @functools.cache
 def _one_dnn_works() -> bool:
     """The operator is not a documented one, so it is tried before it is trusted."""
+    # Every batch has another shape, and by default two caches keep 1,024 shapes of over a megabyte each.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "96")
     x, weight = torch.arange(6.0, device="cpu").view(2, 3), torch.arange(12.0, device="cpu").view(3, 4).T
     try:
         return torch.backends.mkl.is_available() and _one_dnn(x, weight).equal(x @ weight.T)

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
+import torch
+
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.pipeline.options import target_of
 from eagle_train.pipeline.run import Run
 from eagle_train.pipeline.session import Session
+from eagle_train.processes import release_memory
 from eagle_train.progress import log, track
 from eagle_train.records import Features, Request, Sample, Skip
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
-from eagle_train.teacher.interface import Teacher
+from eagle_train.teacher.interface import Needs
 
 
 class DataStages:
@@ -51,28 +54,30 @@ class DataStages:
         return [key for key in keys if key in run.journal and key not in run.store and key not in failed]
 
     def complete(self) -> None:
-        session, unanswered = self.session, self._unanswered()
-        if unanswered or self._uncaptured():
-            if target_of(session.recipe) != session.target:
-                raise InputError(
-                    f"The config of {session.target.repository} has changed since this run began",
-                    "Use a new --out.",
-                )
-            with open_teacher(
-                session.recipe, session.tensors, session.head.aux_layers, self.run.folder, states=self.states
-            ) as teacher:
-                self.run.state["capture"] = teacher.mode
-                self.run.save()
-                self._ask(teacher, unanswered)
+        if (unanswered := self._unanswered()) or self._uncaptured():
+            self._ask(unanswered)
+            release_memory()
+            torch.cuda.empty_cache()
         self.run.store.merge()
         self._settle()
 
-    def _ask(self, teacher: Teacher, unanswered: set[str]) -> None:
-        if unanswered and self.requests:
-            results = teacher.generate(request for request in self.requests() if request.key in unanswered)
-            self._keep(results, "Regenerating", len(unanswered), Sample)
-        if keys := self._uncaptured():
-            self._keep(teacher.capture(map(self.run.journal.read, keys)), "Capturing", len(keys), Features)
+    def _ask(self, unanswered: set[str]) -> None:
+        session, run = self.session, self.run
+        if target_of(session.recipe) != session.target:
+            cause = f"The config of {session.target.repository} has changed since this run began"
+            raise InputError(cause, "Use a new --out.")
+        layers = session.head.aux_layers
+        needs: Needs = "replies" if not self.states else "both" if unanswered else "states"
+        with open_teacher(session.recipe, session.tensors, layers, run.folder, needs) as teacher:
+            run.state["capture"] = teacher.mode
+            run.save()
+            if unanswered and self.requests:
+                results = teacher.generate(
+                    request for request in self.requests() if request.key in unanswered
+                )
+                self._keep(results, "Regenerating", len(unanswered), Sample)
+            if keys := self._uncaptured():
+                self._keep(teacher.capture(map(run.journal.read, keys)), "Capturing", len(keys), Features)
 
     def _keep(
         self, results: Iterator[Sample | Features | Skip], label: str, count: int, awaited: type

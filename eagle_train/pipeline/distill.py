@@ -16,6 +16,7 @@ from eagle_train.pipeline.options import Location, Locations, Options, listed, r
 from eagle_train.pipeline.prepare import prepare
 from eagle_train.pipeline.run import Row, Run, locked
 from eagle_train.pipeline.session import Session, pinned
+from eagle_train.processes import release_memory
 from eagle_train.records import Request
 from eagle_train.traffic import Traffic, open_traffic
 
@@ -62,7 +63,10 @@ def _run(
         raise InputError(
             "No traffic was given", "Pass --traffic PATH, or only --from RUN to train on that run's data."
         )
-    settings = pinned(resolve(recipe, options, source and source.reusable_recipe()), source)
+    base = source.reusable_recipe() if source else {}
+    if options.get("init"):
+        base.pop("head", None)
+    settings = pinned(resolve(recipe, options, base), source)
 
     training = stage in ("train", "report")
     if training:
@@ -93,6 +97,7 @@ def _run(
                 prepare(session)
             if steps := len(steps_of(run)):
                 fit(run)
+                release_memory()
             finish.export_best(session, steps)
         if stage == "train":
             return {

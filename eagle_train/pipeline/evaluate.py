@@ -45,7 +45,7 @@ class Evaluation(ExitStack):
     def teacher(self) -> Teacher:
         scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
         return self.enter_context(
-            open_teacher(self.recipe, self.tensors, self.stored.config.spec.aux_layers, scratch, states=True)
+            open_teacher(self.recipe, self.tensors, self.stored.config.spec.aux_layers, scratch, "both")
         )
 
     def features(self, made: Iterable[Sample | Features | Skip], count: int) -> Iterator[Features]:
@@ -125,9 +125,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score every request in `traffic`. With only `from_run`, score that run's test split."""
     source = None if from_run is None else Run.existing(from_run)
-    base = source and source.reusable_recipe() | {
-        "traffic": source.state["recipe"]["traffic"] | {"limit": None}
-    }
+    base = source.reusable_recipe() if source else {}
+    base["traffic"] = base.get("traffic", {}) | {"limit": None}
     settings = pinned(resolve(recipe, options, base), source)
     if source:
         source.check(

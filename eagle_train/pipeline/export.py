@@ -1,19 +1,35 @@
 """`export`: write any EAGLE-3 head again, in the flat or the speculators layout."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from eagle_train.errors import InputError
 from eagle_train.formats.config import Layout, read_head_config
 from eagle_train.formats.folder import read_head
 from eagle_train.pipeline.options import Location
+from eagle_train.progress import log
 from eagle_train.target.spec import read_target
+from eagle_train.target.tensors import read_tensors
+
+
+def _embedding(target: Location) -> Tensor | None:
+    """vLLM borrows the target's embedding, but the speculators package leaves an absent one random."""
+    try:
+        return read_tensors(read_target(target)).embedding
+    except InputError as error:
+        log.warning(
+            "%s. Without its embedding, this head suits vLLM but not the speculators package.", error.cause
+        )
+        return None
 
 
 def export(
     head: Location, *, out: Location, layout: Layout = "flat", target: Location | None = None
 ) -> dict[str, Any]:
-    """`target` is needed for a head that does not name its own. Only its config is read."""
+    """`target` is needed for a head that does not name its own."""
     if layout not in ("flat", "speculators"):
         raise InputError(f"There is no layout {layout!r}", "Use flat or speculators.")
     folder = Path(out).expanduser().resolve()
@@ -25,6 +41,8 @@ def export(
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty", "Choose a new --out.")
         stored = read_head(head, None, config)
+        if layout == "speculators" and stored.own_embedding is None:
+            stored = replace(stored, own_embedding=_embedding(target or config.target))
         folder.parent.mkdir(parents=True, exist_ok=True)
         stored.write(folder, layout)
     except OSError as error:

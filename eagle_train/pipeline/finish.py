@@ -29,10 +29,8 @@ def export_best(session: Session, steps: int) -> None:
     """Write `head/`. A continued head that gained nothing on the validation split stays as it was."""
     run, init = session.run, session.recipe.head.init
     start = read_versioned(run.folder / "start.json", RUN_VERSION)
-    head, outcome = (
-        read_head(run.folder / "start", session.tensors),
-        {"steps": steps, "best_step": 0, "kept_old_head": False},
-    )
+    head = read_head(run.folder / "start", session.tensors)
+    outcome: dict[str, Any] = {"steps": steps, "best_step": 0, "kept_old_head": False}
     if steps:
         checkpoints = Checkpoints(run.folder / "checkpoints")
         best = checkpoints.best() or checkpoints.latest()

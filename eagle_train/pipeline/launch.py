@@ -146,7 +146,7 @@ def _start_ranks(run: Run) -> None:
         process.terminate()
         process.wait()
         raise
-    if status and error_file.exists():
+    if status and error_file.exists() and error_file.stat().st_size:
         raise EagleTrainError(**read_json(error_file, f"Read {log_file}."))
     if status:
         raise EagleTrainError(

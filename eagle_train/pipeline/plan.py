@@ -34,7 +34,7 @@ VOCABULARY_GROWTH = 0.5
 def _answer(requests: Iterable[Request], recipe: Recipe, target: TargetSpec, spec: HeadSpec) -> list[Sample]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        open_teacher(recipe, read_tensors(target), spec.aux_layers, Path(scratch), states=False) as teacher,
+        open_teacher(recipe, read_tensors(target), spec.aux_layers, Path(scratch), "replies") as teacher,
     ):
         samples = [result for result in teacher.generate(requests) if isinstance(result, Sample)]
     if not samples:

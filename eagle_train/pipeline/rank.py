@@ -5,12 +5,19 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from eagle_train.errors import EagleTrainError
+from eagle_train.errors import EagleTrainError, failure_of
 from eagle_train.pipeline.launch import ERROR_FILE, Meeting
 from eagle_train.processes import end_with_parent
 from eagle_train.progress import console, show_messages
+
+
+def _leave_word(folder: Path, error: EagleTrainError) -> None:
+    """The first error is the cause. Those of the other ranks follow from it."""
+    with suppress(OSError), (folder / ERROR_FILE).open("x") as file:
+        json.dump({"cause": error.cause, "fix": error.fix}, file)
 
 
 def main(folder: Path) -> None:
@@ -22,8 +29,8 @@ def main(folder: Path) -> None:
     show_messages(logging.ERROR if meeting.rank else logging.INFO)
     try:
         meeting.follow(folder) if meeting.rank else meeting.train(folder)
-    except EagleTrainError as error:
-        (folder / ERROR_FILE).write_text(json.dumps({"cause": error.cause, "fix": error.fix}))
+    except Exception as error:
+        _leave_word(folder, failure_of(error))
         raise
 
 

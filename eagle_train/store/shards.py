@@ -37,7 +37,8 @@ Item = tuple[Record, dict[str, Tensor]]
 
 
 def write_shard(folder: Path, kind: str, items: Iterable[Item], *, sync: bool) -> Path:
-    records, tensors = [], {}
+    records = []
+    tensors: dict[str, Tensor] = {}
     for record, values in items:
         records.append(asdict(record))
         tensors |= {f"{record.key}.{name}": value.contiguous() for name, value in values.items()}

@@ -90,14 +90,11 @@ def parse_target(
 
     width, heads = size("hidden_size"), size("num_attention_heads")
     model_type = str(text.get("model_type", ""))
-    rope = (
-        None
-        if text.get("mla_use_nope")
-        else read_rope(text, where, 10000.0 if model_type == "llama" else None)
-    )
+    positionless = text.get("mla_use_nope", model_type == "kimi_linear")
+    rope = None if positionless else read_rope(text, where, 10000.0 if model_type == "llama" else None)
     if not isinstance(eps := text.get("rms_norm_eps"), float):
         raise InputError(f"{where} has no rms_norm_eps", "Only targets with RMS norms are supported.")
-    context = size("max_position_embeddings")
+    context = size("max_position_embeddings", text.get("model_max_length"))
     if rope is not None:
         context = (
             int(context * (rope.factor or 1)) if rope.rope_type == "linear" else max(context, rope.reach or 0)
@@ -145,7 +142,9 @@ def read_latent(config: Mapping[str, Any], where: str) -> LatentSpec:
 
 
 def _stop_ids(generation: Mapping[str, Any], *configs: Mapping[str, Any]) -> tuple[int, ...]:
-    ids = next((c["eos_token_id"] for c in (generation, *configs) if c.get("eos_token_id") is not None), [])
+    ids: Any = next(
+        (c["eos_token_id"] for c in (generation, *configs) if c.get("eos_token_id") is not None), []
+    )
     return tuple(ids) if isinstance(ids, list) else (ids,)
 
 

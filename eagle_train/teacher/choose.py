@@ -9,7 +9,7 @@ from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
-from eagle_train.teacher.interface import Teacher
+from eagle_train.teacher.interface import Needs, Teacher
 from eagle_train.teacher.served.http import Server
 from eagle_train.teacher.served.managed import managed_server
 from eagle_train.teacher.served.probe import probe
@@ -18,7 +18,7 @@ from eagle_train.teacher.served.teacher import ServedTeacher
 
 @contextmanager
 def open_teacher(
-    recipe: Recipe, tensors: TargetTensors, aux_layers: tuple[int, ...], scratch: Path, *, states: bool
+    recipe: Recipe, tensors: TargetTensors, aux_layers: tuple[int, ...], scratch: Path, needs: Needs
 ) -> Iterator[Teacher]:
     """The given servers, else a launched one, else the target in this process."""
     settings = recipe.server
@@ -36,7 +36,9 @@ def open_teacher(
         ]
         servers = [stack.enter_context(closing(Server(url, settings))) for url in dict.fromkeys(urls)]
         teacher = ServedTeacher(
-            recipe, tensors, aux_layers, [probe(server, tensors.spec) for server in servers], states
+            recipe, tensors, aux_layers, [probe(server, tensors.spec) for server in servers], needs
         )
-        log.info("The preflight passed. States come from %s.", teacher.mode)
+        log.info(
+            "The preflight passed.%s", "" if needs == "replies" else f" States come from {teacher.mode}."
+        )
         yield teacher

@@ -1,7 +1,7 @@
 """What every teacher offers."""
 
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from eagle_train.records import Features, Request, Sample, Skip
 from eagle_train.target.tensors import TargetTensors
 
+Needs = Literal["replies", "states", "both"]
 NOT_FINITE = "the target's states are not finite"
 
 

@@ -23,10 +23,12 @@ def compute_dtype(compute: ComputeSettings, on_gpu: bool) -> torch.dtype:
 class Engine:
     accelerator: Accelerator
     optimizer: HeadOptimizer
+    rank, ranks = 0, 1
 
     def __init__(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
         """The head arrives in float32, and keeps those values as its master weights."""
         self.objective, self.settings = objective, settings
+        self.dtype = compute_dtype(compute, torch.cuda.is_available())
         self._prepare(objective, settings, compute)
 
     def _prepare(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
@@ -35,22 +37,12 @@ class Engine:
         self._masters = {
             name: parameter.detach().clone() for name, parameter in objective.head.named_parameters()
         }
-        self.model = self.accelerator.prepare(
-            objective.to(compute_dtype(compute, self.device.type == "cuda"))
-        )
-        self.optimizer = HeadOptimizer(self._masters, settings, Partition())
+        self.model = self.accelerator.prepare(objective.to(self.dtype))
+        self.optimizer = HeadOptimizer(self._masters, settings, Partition(), self.dtype)
 
     @property
     def device(self) -> torch.device:
         return self.accelerator.device
-
-    @property
-    def rank(self) -> int:
-        return self.accelerator.process_index
-
-    @property
-    def ranks(self) -> int:
-        return self.accelerator.num_processes
 
     def sum(self, values: Tensor) -> Tensor:
         """Over all ranks."""

@@ -23,11 +23,11 @@ def peak_rate(settings: TrainSettings, width: int) -> float:
     return settings.learning_rate or (0.072 if settings.optimizer == "muon" else 0.024) / width**0.5
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
+def orthogonalised(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Push the singular values toward 1, in five Newton-Schulz steps."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
-    x = (x / x.norm().clamp(min=1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    x = (x / x.norm().clamp(min=1e-7)).to(dtype)
     a, b, c = NEWTON_SCHULZ
     for _ in range(5):
         gram = linear(x, x)
@@ -64,7 +64,7 @@ class HeadOptimizer(torch.optim.Optimizer):
             for name, parameter in parameters.items()
         ]
         super().__init__(groups, {"lr": 0.0, "count": 1})
-        self.partition = partition
+        self.partition, self.dtype = partition, dtype
 
     def schedule(self, rate: float, count: int) -> None:
         """Set the coming step's rate, and its number from 1."""
@@ -79,7 +79,7 @@ class HeadOptimizer(torch.optim.Optimizer):
 
     def _muon(self, gradient: Tensor, group: Group) -> Tensor:
         ahead = gradient.lerp(self._moment(group, "momentum").lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
-        update = orthogonalised(self.partition.whole(ahead, group))
+        update = orthogonalised(self.partition.whole(ahead, group), self.dtype)
         return self.partition.piece(update, group) * (UPDATE_RMS * max(group["shape"]) ** 0.5)
 
     def _adam(self, gradient: Tensor, group: Group) -> Tensor:

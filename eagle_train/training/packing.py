@@ -68,8 +68,8 @@ def _teacher_rows(samples: Sequence[Features]) -> tuple[Tensor, Tensor, Tensor |
         elif like is not None:
             finals.append(like.new_zeros(rows, like.shape[1]))
             norms.append(torch.full((rows,), torch.inf))
-    dense = (torch.cat(finals), torch.cat(norms)) if finals else (None, None)
-    return torch.cat(ids), torch.cat(logprobs), *dense
+    final, log_norm = (torch.cat(finals), torch.cat(norms)) if finals else (None, None)
+    return torch.cat(ids), torch.cat(logprobs), final, log_norm
 
 
 def pack(samples: Sequence[Features]) -> PackedBatch:

@@ -48,9 +48,12 @@ def _tensorboard(folder: Path, step: int) -> Sink:
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
-    return lambda step, values: [
-        writer.add_scalar(name, value, step) for name, value in values.items()
-    ], writer.close
+
+    def send(step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return send, writer.close
 
 
 class Tracker:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from eagle_train.recipe.model import ComputeSettings, TrainSettings
-from eagle_train.training.engine import Engine, compute_dtype
+from eagle_train.training.engine import Engine
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import Group, HeadOptimizer, Partition
 from eagle_train.training.zero_config import zero_config
@@ -40,11 +40,13 @@ class ZeroEngine(Engine):
         # `accelerate launch` passes its own DeepSpeed settings this way. Ours come from the recipe.
         for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
             del os.environ[name]
-        bfloat16 = compute_dtype(compute, torch.cuda.is_available()) == torch.bfloat16
+        bfloat16 = self.dtype == torch.bfloat16
         plugin = DeepSpeedPlugin(hf_ds_config=zero_config(settings, compute, bfloat16=bfloat16))
         self.accelerator = Accelerator(deepspeed_plugin=plugin)
+        # On a CPU, accelerate takes every rank for the only one.
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         parameters = dict(objective.head.named_parameters())
-        self.optimizer = HeadOptimizer(parameters, settings, ZeroPartition(self.device))
+        self.optimizer = HeadOptimizer(parameters, settings, ZeroPartition(self.device), self.dtype)
         masters = {f"weight/{name}": parameter.detach().clone() for name, parameter in parameters.items()}
         self.model, _ = self.accelerator.prepare(objective, self.optimizer)
         self.optimizer.restore(masters)

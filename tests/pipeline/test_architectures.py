@@ -96,6 +96,7 @@ ARCHITECTURES = {
             linear_head_dim=16,
             linear_num_heads=2,
             mla_use_nope=True,
+            layer_types=["linear_attention"] * 3 + ["full_attention"],
         ),
         "mla",
     ),
@@ -106,7 +107,7 @@ ARCHITECTURES = {
 def test_distill_runs_and_the_runtime_is_lossless(tmp_path, build, attention):
     torch.manual_seed(0)
     model = build().eval()
-    target = tiny.save_model(tmp_path / "target", model)
+    target = tiny.save_model(tmp_path / "target", model, stop_ids=[2])
     rows = list(tiny.conversations(6))
     traffic, out = tiny.write_traffic(tmp_path / "chat.jsonl", rows), tmp_path / "run"
     settings = {
@@ -120,7 +121,7 @@ def test_distill_runs_and_the_runtime_is_lossless(tmp_path, build, attention):
 
     run = Run(out)
     for row in lines(out / "replies.jsonl")[:2]:
-        assert row["reply"] == tiny.greedy(model, row["prompt"], 14)
+        assert row["reply"] == tiny.greedy(model, row["prompt"], 14, [2])
         aux, _, _ = tiny.plain_states(model, (row["prompt"] + row["reply"])[:-1], report["aux_layers"])
         torch.testing.assert_close(
             torch.cat(run.store.read(row["key"]).aux).float(), aux, rtol=0.01, atol=1e-4
@@ -135,5 +136,5 @@ def test_distill_runs_and_the_runtime_is_lossless(tmp_path, build, attention):
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(target)
     for row, result in zip(rows[::2], made, strict=True):
         prompt = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True, return_dict=False)
-        assert result["token_ids"] == tiny.greedy(model, prompt, 14)
+        assert result["token_ids"] == tiny.greedy(model, prompt, 14, [2])
     assert max(result["acceptance_length"] for result in made) > 1

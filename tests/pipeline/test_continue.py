@@ -50,9 +50,7 @@ def test_the_vocabulary_grows_by_default_and_old_tokens_keep_their_logits(long_r
         }
 
     old = edited(long_run / "head", tmp_path / "old", {"draft_vocab_size": 100}, only_even_rows)
-    report = continued(
-        long_run, old, tmp_path / "new", **{"train.epochs": 0, "head.draft_vocab_size": "auto"}
-    )
+    report = continued(long_run, old, tmp_path / "new", **{"train.epochs": 0})
     facts, old_ids = (
         report["training"]["old_head"],
         load_file(old / "model.safetensors")["d2t"] + torch.arange(100),
@@ -89,9 +87,7 @@ def test_a_head_moves_onto_the_targets_rope_and_context(run, long_run, tmp_path)
 
 
 def test_a_head_that_gains_is_replaced_and_one_that_does_not_is_kept(run, long_run, tmp_path):
-    better = continued(
-        long_run, run / "head", tmp_path / "better", **{"train.epochs": 1, "head.draft_vocab_size": "auto"}
-    )
+    better = continued(long_run, run / "head", tmp_path / "better", **{"train.epochs": 1})
     assert better["acceptance_length"] > better["training"]["old_head"]["test"] and "no_gain" not in codes(
         better
     )

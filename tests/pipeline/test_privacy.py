@@ -39,7 +39,7 @@ def test_a_marker_in_the_traffic_reaches_no_output(target, tmp_path):
             )
         )
     )
-    assert "chat.jsonl" in printed and "line 16" in printed and "chat template refuses" in printed
+    assert "chat.jsonl:16" in printed and "chat template refuses" in printed
     for command in (["eval", out / "head"], ["verify", out / "head"], ["plan"]):
         result = cli(*command, "--target", target, "--traffic", traffic, *SMALL_FLAGS)
         assert result.exit_code == 0

@@ -8,13 +8,14 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 320
-STOP_IDS = [2, 301, 302, 303, 304, 305]
+STOP_IDS = [2, *range(306, 320)]
 """Several, so that a random model's replies end at many lengths."""
 TEMPLATE = (
     "{% if tools %}<|start|>tools {{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}"
     "{% if m.content == 'refuse' %}{{ raise_exception('refused: ' ~ messages[0].content) }}{% endif %}"
-    "<|start|>{{ m.role[0] }} {{ m.content }}{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}<|end|>"
+    "<|start|>{{ m.role[0] }} {{ m.content or '' }}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}<|end|>"
     "{% endfor %}"
     "{% if add_generation_prompt %}<|start|>a {% if thinking %}<think>{% endif %}{% endif %}"
 )
@@ -26,13 +27,29 @@ COMMON = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "max_position_embeddings": 512,
-    "initializer_range": 0.06,
+    "initializer_range": 0.15,
     "bos_token_id": 1,
     "eos_token_id": STOP_IDS,
     "pad_token_id": 0,
     "tie_word_embeddings": False,
 }
-WORDS = ["card", "bike", "refund", "late", "order", "broken", "help", "price", "open", "close", "lost", "chain", "wheel", "brake", "light"]
+WORDS = [
+    "card",
+    "bike",
+    "refund",
+    "late",
+    "order",
+    "broken",
+    "help",
+    "price",
+    "open",
+    "close",
+    "lost",
+    "chain",
+    "wheel",
+    "brake",
+    "light",
+]
 
 
 def save_tokenizer(folder, seed=None):
@@ -51,13 +68,16 @@ def save_tokenizer(folder, seed=None):
     wrapped.save_pretrained(folder)
 
 
-def save_model(folder, model):
-    """Norm weights are moved off their defaults, so that a skipped or misread norm shows."""
+def save_model(folder, model, stop_ids=STOP_IDS):
+    """Norm weights are moved off their defaults, so that a skipped or misread norm shows. The embedding is
+    made large, so that replies vary and yet can be learned."""
     with torch.no_grad():
+        if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+            model.get_input_embeddings().weight *= 24
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter += 0.2 * torch.randn_like(parameter)
-    model.generation_config.eos_token_id = STOP_IDS
+    model.generation_config.eos_token_id = stop_ids
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder

@@ -81,7 +81,7 @@ def test_plan_gives_each_target_its_rope_and_context(families, name, with_recipe
         assert "rope_choice" in codes(result)
     else:
         assert config["rope_parameters"] == {key: value for key, value in rope.items() if "mrope" not in key}
-        assert config.get("partial_rotary_factor") == text.get("partial_rotary_factor")
+        assert config.get("partial_rotary_factor") == rope.get("partial_rotary_factor")
     speculation = next(
         json.loads(part) for part in shlex.split(result["extraction_command"]) if "extract_hidden" in part
     )

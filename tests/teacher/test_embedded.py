@@ -1,5 +1,6 @@
 import json
 import shutil
+import string
 from dataclasses import replace
 
 import pytest
@@ -92,16 +93,14 @@ def test_sampling_follows_the_request_then_the_recipe_then_the_generation_config
 
 def test_a_stop_string_ends_the_reply(target):
     teacher, tokenizer = teacher_of(target), transformers.AutoTokenizer.from_pretrained(target)
-    key, reply = max(replies(teacher, requests(6)).items(), key=lambda pair: len(pair[1]))
-    at = next(
-        at
-        for at, token in enumerate(reply)
-        if at > 2 and token not in reply[:at] and tokenizer.decode([token]).isascii()
-    )
-    assert (
-        replies(teacher, requests(6, sampling=Sampling(stop=(tokenizer.decode(reply[at : at + 1]),))))[key]
-        == reply[: at + 1]
-    )
+    whole = replies(teacher, requests(12))
+    stopped = replies(teacher, requests(12, sampling=Sampling(stop=tuple(string.ascii_letters))))
+    for key, reply in whole.items():
+        letters = [
+            at for at, token in enumerate(reply) if tokenizer.decode([token]) in set(string.ascii_letters)
+        ]
+        assert stopped[key] == reply[: min([*letters, len(reply)]) + 1]
+    assert stopped != whole
 
 
 def test_tools_turns_and_switches_reach_the_template(target):

@@ -27,14 +27,24 @@ YARN = {
 
 
 @pytest.fixture(scope="module")
+def model(target, tmp_path_factory):
+    """The tiny target with one stop token. vLLM counts drafts accepted past a reply's end, which in replies of a
+    dozen tokens is over 1% of them."""
+    folder = shutil.copytree(target, tmp_path_factory.mktemp("served") / target.name)
+    for name in ("config.json", "generation_config.json"):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"eos_token_id": 2}))
+    return folder
+
+
+@pytest.fixture(scope="module")
 def states(tmp_path_factory):
     return tmp_path_factory.mktemp("states")
 
 
 @pytest.fixture(scope="module")
-def servers(target, states, tmp_path_factory):
+def servers(model, states, tmp_path_factory):
     """A plain server, and an extraction server from the command that `plan` prints."""
-    plan = eagle_train.plan(target=target, settings=vllm.SETTINGS)
+    plan = eagle_train.plan(target=model, settings=vllm.SETTINGS)
     extraction = plan["extraction_command"].replace("/dev/shm/eagle-train-states", str(states))
     with vllm.started(
         tmp_path_factory.mktemp("logs"), vllm.without_speculation(plan["serve_command"]), extraction
@@ -65,11 +75,11 @@ def long_traffic(tmp_path_factory):
     return tiny.write_traffic(tmp_path_factory.mktemp("traffic") / "long.jsonl", rows)
 
 
-def assert_equals_transformers(folder, target):
-    run, model = Run(folder), tiny.load(target)
+def assert_equals_transformers(folder, model):
+    run, loaded = Run(folder), tiny.load(model)
     for row in lines(folder / "replies.jsonl"):
         features, reply = run.store.read(row["key"]), slice(len(row["prompt"]) - 1, None)
-        aux, final, logits = tiny.plain_states(model, (row["prompt"] + row["reply"])[:-1], [2, 4, 5])
+        aux, final, logits = tiny.plain_states(loaded, (row["prompt"] + row["reply"])[:-1], [2, 4, 5])
         assert row["reply"] == logits[reply].argmax(-1).tolist()
         # One bfloat16 rounding apart.
         torch.testing.assert_close(torch.cat(features.aux).float(), aux, rtol=2**-8, atol=1e-4)
@@ -94,17 +104,17 @@ def assert_equals_transformers(folder, target):
         ),
     ],
 )
-def test_distill_in_each_capture_mode(servers, states, target, long_traffic, tmp_path, which, settings, mode):
+def test_distill_in_each_capture_mode(servers, states, model, long_traffic, tmp_path, which, settings, mode):
     urls = [servers[name] for name in which]
     report = eagle_train.distill(
-        target=target, traffic=long_traffic, out=tmp_path, server=urls, settings=SMALL | settings
+        target=model, traffic=long_traffic, out=tmp_path, server=urls, settings=SMALL | settings
     )
     assert (report["data"]["capture"], report["data"]["captured"], report["runtime"]["status"]) == (
         mode,
         13,
         "passed",
     )
-    assert_equals_transformers(tmp_path, target)
+    assert_equals_transformers(tmp_path, model)
     assert not list(states.iterdir())
     hits = [
         line
@@ -113,7 +123,7 @@ def test_distill_in_each_capture_mode(servers, states, target, long_traffic, tmp
     ]
     assert float(hits[0].split()[-1]) > 0
     texts = [
-        tiny.transformers.AutoTokenizer.from_pretrained(target).decode(row["prompt"])
+        tiny.transformers.AutoTokenizer.from_pretrained(model).decode(row["prompt"])
         for row in lines(tmp_path / "replies.jsonl")
     ]
     assert (
@@ -122,12 +132,12 @@ def test_distill_in_each_capture_mode(servers, states, target, long_traffic, tmp
     )
 
 
-def test_a_trainer_that_has_only_three_tensors(servers, target, long_traffic, tmp_path):
+def test_a_trainer_that_has_only_three_tensors(servers, model, long_traffic, tmp_path):
     three = tmp_path / "three"
     three.mkdir()
-    shutil.copy(target / "config.json", three)
+    shutil.copy(model / "config.json", three)
     save_file(
-        {k: v for k, v in load_file(target / "model.safetensors").items() if "layers" not in k},
+        {k: v for k, v in load_file(model / "model.safetensors").items() if "layers" not in k},
         three / "model.safetensors",
     )
     options = {"target": three, "traffic": long_traffic, "out": tmp_path / "run", "settings": SMALL}
@@ -136,10 +146,10 @@ def test_a_trainer_that_has_only_three_tensors(servers, target, long_traffic, tm
     eagle_train.regenerate(server=servers["plain"], **options)
     report = eagle_train.distill(server=servers["extraction"], **options)
     assert report["runtime"]["status"] == "not run" and report["data"]["capture"] == "vLLM, by prefill"
-    assert_equals_transformers(tmp_path / "run", target)
+    assert_equals_transformers(tmp_path / "run", model)
 
 
-def test_a_launched_server_is_stopped_before_training(target, long_traffic, tmp_path, monkeypatch):
+def test_a_launched_server_is_stopped_before_training(model, long_traffic, tmp_path, monkeypatch):
     from eagle_train.pipeline import launch
 
     def ours():
@@ -150,13 +160,13 @@ def test_a_launched_server_is_stopped_before_training(target, long_traffic, tmp_
     fit, alive = launch.fit, []
     monkeypatch.setattr(launch, "fit", lambda run: alive.append(ours()) or fit(run))
     eagle_train.distill(
-        target=target,
+        target=model,
         traffic=long_traffic,
         out=tmp_path,
         settings=SMALL | vllm.SETTINGS | {"server.launch": True},
     )
     assert alive == [[]] and not (tmp_path / "server-states").exists()
-    assert_equals_transformers(tmp_path, target)
+    assert_equals_transformers(tmp_path, model)
 
 
 HEADS = {
@@ -176,29 +186,34 @@ HEADS = {
 
 
 @pytest.fixture(scope="module")
-def served_heads(target, long_run, tmp_path_factory):
+def served_heads(model, target, long_run, tmp_path_factory):
     """Each head, served by the command that its report gives."""
     folder, reports = tmp_path_factory.mktemp("heads"), {}
     for name, (settings, overrides) in HEADS.items():
         data = {"from_run": long_run}
         if overrides:
             data = {
-                "target": target,
+                "target": model,
                 "traffic": long_run.parent / "chat.jsonl",
-                "limit": 250,
+                "limit": 150,
                 "max_tokens": 40,
                 "hf_overrides": overrides,
             }
         reports[name] = eagle_train.distill(
             out=folder / name, epochs=2, settings=vllm.SETTINGS | {"train.eval_every": 999} | settings, **data
         )
-    with vllm.started(folder, *(report["serve_command"] for report in reports.values())) as urls:
+    # A step's budget of tokens must not cut drafts short.
+    commands = [
+        report["serve_command"].replace(str(target), str(model)).replace("tokens 64", "tokens 2048")
+        for report in reports.values()
+    ]
+    with vllm.started(folder, *commands) as urls:
         yield {name: (report["head"], url) for (name, report), url in zip(reports.items(), urls, strict=True)}
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("name", HEADS)
-def test_vllm_accepts_what_eval_predicts(served_heads, target, traffic, name, temperature):
+def test_vllm_accepts_what_eval_predicts(served_heads, model, traffic, name, temperature):
     (head, url), overrides = served_heads[name], HEADS[name][1]
     flags = (
         "--hf-overrides",
@@ -206,22 +221,22 @@ def test_vllm_accepts_what_eval_predicts(served_heads, target, traffic, name, te
         "--temperature",
         temperature,
         "--max-tokens",
-        60,
+        100,
         "--limit",
-        24,
+        16,
     )
-    settings = "--set", "eval.concurrency=[]", "--set", "generate.top_k=3"
+    settings = "--set", "eval.concurrency=[]"
     result = cli_json(
-        "eval", head, "--target", target, "--traffic", traffic, "--server", url, *flags, *settings
+        "eval", head, "--target", model, "--traffic", traffic, "--server", url, *flags, *settings
     )
     assert result["server"]["rounds"] == result["rounds"] and result["acceptance_length"] > 1.1
     assert result["server"]["acceptance_length"] == pytest.approx(result["acceptance_length"], rel=0.01)
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_greedy_tokens_are_those_without_the_head(served_heads, servers, target, traffic, tmp_path, name):
+def test_greedy_tokens_are_those_without_the_head(served_heads, servers, model, traffic, tmp_path, name):
     options = {
-        "target": target,
+        "target": model,
         "traffic": traffic,
         "limit": 12,
         "max_tokens": 40,
@@ -239,11 +254,11 @@ def test_greedy_tokens_are_those_without_the_head(served_heads, servers, target,
     assert with_head == without and len(without) == 12
 
 
-def test_verify_times_the_server_and_notices_another_head(served_heads, servers, run, target, traffic):
+def test_verify_times_the_server_and_notices_another_head(served_heads, servers, run, model, traffic):
     head, url = served_heads["reduced-fc_norm-norm_output"]
     arguments = (
         "--target",
-        target,
+        model,
         "--traffic",
         traffic,
         "--set",
@@ -262,7 +277,7 @@ def test_verify_times_the_server_and_notices_another_head(served_heads, servers,
         "--server",
         servers["extraction"],
     )
-    ((row),) = result["speed"]
+    (row,) = result["speed"]
     assert result["ok"] and row["speedup"] == pytest.approx(
         row["tokens_per_second"] / row["plain_tokens_per_second"]
     )

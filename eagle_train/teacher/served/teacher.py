@@ -14,7 +14,7 @@ from eagle_train.records import Features, Request, Sample, Sampling, Skip
 from eagle_train.target.model import TargetUnavailable
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
-from eagle_train.teacher.interface import NOT_FINITE, features_of, finite
+from eagle_train.teacher.interface import NOT_FINITE, Needs, features_of, finite
 from eagle_train.teacher.jobs import TOO_LONG, Job, Planner
 from eagle_train.teacher.served import preflight
 from eagle_train.teacher.served.completions import Completion, complete
@@ -35,9 +35,9 @@ class ServedTeacher:
         tensors: TargetTensors,
         layers: tuple[int, ...],
         fleet: Sequence[Probed],
-        states: bool,
+        needs: Needs,
     ) -> None:
-        """Runs the preflight. Without `states`, only replies are wanted for now."""
+        """Runs the preflight."""
         self.recipe, self.tensors = recipe, tensors
         self.fleet = {probed.server: probed for probed in fleet}
         self._budget = ByteBudget(recipe.server.in_flight_gb * 1e9)
@@ -49,15 +49,17 @@ class ServedTeacher:
         self.method = recipe.server.capture
         if self.method == "auto":
             self.method = "transformers" if not self._columns else "prefill" if plain else "inline"
+        if self.method == "inline" and needs == "states":
+            self.method = "prefill"
         if self.method != "transformers" and not self._columns:
             raise InputError(
                 f"server.capture={self.method} needs an extraction server, and none was given",
                 preflight.START_FROM_PLAN,
             )
         self._generators = list(self._columns) if self.method == "inline" or not plain else plain
-        self._embedded = self._load(layers) if self.method == "transformers" and states else None
+        self._embedded = self._load(layers) if self.method == "transformers" and needs != "replies" else None
         self.top_only = False
-        if states:
+        if needs != "replies":
             self._check_plain_servers(plain)
         no_final = (
             any(c.final is None for c in self._columns.values())
