@@ -49,8 +49,13 @@ class HeadOptimizer(torch.optim.Optimizer):
     """Each parameter has a group of its own. Under ZeRO that makes a rank's piece one slice of one matrix."""
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], settings: TrainSettings, partition: Partition
+        self,
+        parameters: Mapping[str, Tensor],
+        settings: TrainSettings,
+        partition: Partition,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """`dtype` is for the orthogonalisation. Weights and moments are float32."""
         groups = [
             {
                 "params": [parameter],
