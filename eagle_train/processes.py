@@ -23,7 +23,9 @@ def free_port() -> int:
 
 
 def release_memory() -> None:
-    """Between stages. glibc otherwise keeps most of what a model has freed."""
+    """Between stages. glibc and CUDA otherwise keep most of what a model has freed."""
     gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
     if _libc and hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

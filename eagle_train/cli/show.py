@@ -79,6 +79,8 @@ def evaluation(result: Result) -> str:
     def buckets(name: str) -> str:
         return ", ".join(f"{row['acceptance_length']:.2f} up to {row['up_to']:,}" for row in result[name])
 
+    if "replies" not in result:
+        return sections(table(_server(result)), findings(result))
     rows = acceptance(result) | {
         "By context": buckets("by_context"),
         "By reply position": buckets("by_reply_position"),

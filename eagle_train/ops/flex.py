@@ -48,6 +48,8 @@ def block_mask(visibility: Visibility) -> BlockMask:
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
+    # Small batches and evaluation each compile apart. Past the limit, torch would silently build dense scores.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(flex_attention, dynamic=True)
 
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
-import torch
-
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.pipeline.options import target_of
 from eagle_train.pipeline.run import Run
@@ -42,11 +40,13 @@ class DataStages:
 
     def _unanswered(self) -> set[str]:
         run = self.run
-        return (
-            {key for key in self._open_keys() if key not in run.journal and key not in run.store}
-            if self.requests
-            else set()
-        )
+        keys = {key for key in self._open_keys() if key not in run.journal and key not in run.store}
+        if self.requests is None and (unasked := keys - set(run.skipped)):
+            raise InputError(
+                f"The run in --from has no reply yet to {len(unasked):,} requests",
+                "Finish it, or give its --traffic too.",
+            )
+        return keys if self.requests else set()
 
     def _uncaptured(self) -> list[str]:
         run, failed = self.run, {skip.key for skip in self._skips}
@@ -57,7 +57,6 @@ class DataStages:
         if (unanswered := self._unanswered()) or self._uncaptured():
             self._ask(unanswered)
             release_memory()
-            torch.cuda.empty_cache()
         self.run.store.merge()
         self._settle()
 
@@ -83,9 +82,11 @@ class DataStages:
         self, results: Iterator[Sample | Features | Skip], label: str, count: int, awaited: type
     ) -> None:
         total = len(self.run.rows)
+        # One odd conversation is one fault, and a request that was skipped before is no news.
+        blame = {row.key: row.conversation for row in self.run.rows if row.key not in self.run.skipped}
         with ExitStack() as stack:
             advance = stack.enter_context(track(label, total, "requests", total - count))
-            for result in stack.enter_context(closing(watch_faults(results, awaited))):
+            for result in stack.enter_context(closing(watch_faults(results, awaited, blame.get))):
                 if isinstance(result, Sample):
                     self.run.journal.add(result)
                 elif isinstance(result, Features):

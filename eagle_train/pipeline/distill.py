@@ -12,10 +12,10 @@ from eagle_train.pipeline.capacity import refuse_what_cannot_fit
 from eagle_train.pipeline.data import DataStages, data_summary
 from eagle_train.pipeline.fit import steps_of
 from eagle_train.pipeline.launch import check_compute, trainer
-from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve
+from eagle_train.pipeline.options import Location, Locations, Options, listed
 from eagle_train.pipeline.prepare import prepare
 from eagle_train.pipeline.run import Row, Run, locked
-from eagle_train.pipeline.session import Session, pinned
+from eagle_train.pipeline.session import Session, settings_of
 from eagle_train.processes import release_memory
 from eagle_train.records import Request
 from eagle_train.traffic import Traffic, open_traffic
@@ -63,11 +63,7 @@ def _run(
         raise InputError(
             "No traffic was given", "Pass --traffic PATH, or only --from RUN to train on that run's data."
         )
-    base = source.reusable_recipe() if source else {}
-    if options.get("init"):
-        base.pop("head", None)
-    settings = pinned(resolve(recipe, options, base), source)
-
+    settings = settings_of(recipe, options, source, traffic)
     training = stage in ("train", "report")
     if training:
         check_compute(settings)
@@ -79,13 +75,14 @@ def _run(
         session = Session.open(run, settings, source)
         paths = [part for part in (listed(traffic), listed(replay)) if part]
         sources = [stack.enter_context(open_traffic(part, settings.traffic, hold_out=True)) for part in paths]
-        forgotten = {*run.state["forgotten"], *(source.state["forgotten"] if source else [])}
-        requests = _Requests(sources, forgotten)
-        if not (folder / "head").exists():
-            stored = {*run.store.records, *run.skipped, *(source.store.records if source else ())}
-            fresh = (request for request in requests() if request.key not in stored)
+        requests = _Requests(sources, session.forgotten)
+        inherited = [row for row in source.rows if row.key not in session.forgotten] if source else []
+        rows = session.adopt(requests.rows() if sources else inherited)
+        if rows != run.rows or not (folder / "head").exists():
+            wanted = {row.key for row in rows} - session.stored()
+            fresh = (request for request in requests() if request.key in wanted)
             refuse_what_cannot_fit(session, fresh, states=stage != "regenerate", training=training)
-        session.begin(source.rows if source and not sources else requests.rows())
+        session.begin(rows)
         summary = sources[0].summary if sources else None
 
         if not (folder / "report.json").exists():
@@ -95,6 +92,7 @@ def _run(
         if not (folder / "head").exists():
             if not run.training_began:
                 prepare(session)
+                release_memory()
             if steps := len(steps_of(run)):
                 fit(run)
                 release_memory()

@@ -19,7 +19,7 @@ from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tokenizer import TemplateError, Tokenizer
 from eagle_train.teacher.jobs import Job, Planner, Renderer
 from eagle_train.training.engine import compute_dtype
-from eagle_train.training.schedule import batch_tokens
+from eagle_train.training.schedule import CONTEXT_ROW_COST, batch_tokens
 
 MEASURED_REQUESTS, MEASURED_TOKENS = 2000, 2_000_000
 """Prompts are tokenized up to either of these counts, and the rest are taken to be like them."""
@@ -140,9 +140,9 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
     live = context = compute.micro_batch_tokens
     if workload:
         live = min(live, steps(recipe, workload)[1] // ranks + 1)
-        context = max(
-            workload.longest_prompt, live * workload.distinct_prompt_tokens // max(workload.reply_tokens, 1)
-        )
+        prompts = workload.distinct_prompt_tokens / max(workload.reply_tokens, 1)
+        live = min(live, math.ceil(compute.micro_batch_tokens / (1 + CONTEXT_ROW_COST * prompts)))
+        context = max(workload.longest_prompt, round(live * prompts))
     queries, keys, values = (heads * each for heads, each in outline(spec).stack[0].self_attn.shapes)
     step_row = spec.num_hidden_layers * (
         size * (16 * width + 4 * spec.intermediate_size) + 4 * (5 * queries + 2 * keys + 2 * values)

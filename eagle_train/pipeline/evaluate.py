@@ -2,10 +2,10 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -16,9 +16,9 @@ from eagle_train.assess.figures import acceptance_findings, figures
 from eagle_train.errors import InputError
 from eagle_train.formats.folder import StoredHead, read_head
 from eagle_train.pipeline import splits
-from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
+from eagle_train.pipeline.options import Location, Locations, Options, listed, target_of
 from eagle_train.pipeline.run import Run
-from eagle_train.pipeline.session import fingerprints, pinned
+from eagle_train.pipeline.session import fingerprints, settings_of
 from eagle_train.progress import track
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Finding, Request, Sample, Skip
@@ -26,7 +26,7 @@ from eagle_train.target.tensors import TargetTensors, read_tensors
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.interface import Teacher
-from eagle_train.teacher.served.teacher import ServedTeacher
+from eagle_train.teacher.served.teacher import NoStates, ServedTeacher
 from eagle_train.traffic import open_traffic
 from eagle_train.training.scoring import Scored, score, total
 
@@ -37,16 +37,25 @@ class Evaluation(ExitStack):
     def __init__(self, recipe: Recipe, tensors: TargetTensors, stored: StoredHead) -> None:
         super().__init__()
         self.recipe, self.tensors, self.stored = recipe, tensors, stored
-        self.head = stored.build(tensors).to("cuda" if torch.cuda.is_available() else "cpu")
+        # A launched vLLM wants its GPUs empty.
+        on_gpu = torch.cuda.is_available() and (recipe.server.urls or not recipe.server.launch)
+        self.head = stored.build(tensors).to("cuda" if on_gpu else "cpu")
         self.skipped: Counter[str] = Counter()
         self.cut = 0
+        self.no_states: NoStates | None = None
 
     @cached_property
     def teacher(self) -> Teacher:
         scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        return self.enter_context(
-            open_teacher(self.recipe, self.tensors, self.stored.config.spec.aux_layers, scratch, "both")
-        )
+        opened = partial(open_teacher, self.recipe, self.tensors, self.stored.config.spec.aux_layers, scratch)
+        try:
+            return self.enter_context(opened("both"))
+        except NoStates as error:
+            # A server's own counters and its speed can be had without states.
+            teacher, self.no_states = self.enter_context(opened("replies")), error
+            if isinstance(teacher, ServedTeacher) and serving.serving(teacher):
+                return teacher
+            raise
 
     def features(self, made: Iterable[Sample | Features | Skip], count: int) -> Iterator[Features]:
         """The features among `made`, then those of its samples that came without."""
@@ -104,15 +113,21 @@ class Evaluation(ExitStack):
         return teacher if isinstance(teacher, ServedTeacher) and serving.serving(teacher) else None
 
     def against_server(
-        self, teacher: ServedTeacher, requests: Sequence[Request], watch: Any = iter
+        self,
+        teacher: ServedTeacher,
+        requests: Sequence[Request],
+        watch: Callable[[Iterator[Features]], Iterator[Features]] = iter,
     ) -> dict[str, Any]:
         """The prediction for the very tokens that the server returned, at the server's own k."""
         served = serving.send_traffic(teacher, requests)
-        k = len(served.counted.accepted)
+        speed, findings = serving.measure_speed(teacher, requests, self.recipe.eval.concurrency)
+        measured, k = {"server": served.counted.figures(), "speed": speed}, len(served.counted.accepted)
+        if self.no_states:
+            message = f"These are the server's counts, and nothing was predicted. {self.no_states.cause}."
+            findings.append(Finding("not_run", "info", message, self.no_states.fix))
+            return served.counted.figures() | measured | {"findings": [asdict(f) for f in findings]}
         scores = score(self.head, watch(self.features(served.results, len(requests))), k)
-        speed, slower = serving.measure_speed(teacher, requests, self.recipe.eval.concurrency)
-        findings = ([] if self.skipped and not scores else serving.compare(served, total(scores, k))) + slower
-        return self.result(scores, k, findings) | {"server": served.counted.figures(), "speed": speed}
+        return self.result(scores, k, serving.compare(served, total(scores, k)) + findings) | measured
 
 
 def evaluate(
@@ -125,9 +140,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score every request in `traffic`. With only `from_run`, score that run's test split."""
     source = None if from_run is None else Run.existing(from_run)
-    base = source.reusable_recipe() if source else {}
-    base["traffic"] = base.get("traffic", {}) | {"limit": None}
-    settings = pinned(resolve(recipe, options, base), source)
+    settings = settings_of(recipe, options, source, traffic)
+    if settings.server.urls and not listed(traffic):
+        raise InputError("A run keeps no text to send to --server", "Pass --traffic too.")
     if source:
         source.check(
             source.state["stages"]["replies"],

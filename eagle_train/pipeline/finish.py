@@ -5,7 +5,7 @@ from typing import Any
 
 from eagle_train.assess.figures import acceptance_findings, figures
 from eagle_train.assess.lossless import check_lossless
-from eagle_train.errors import EagleTrainError, InputError
+from eagle_train.errors import EagleTrainError, InputError, failure_of
 from eagle_train.files import read_versioned, write_json
 from eagle_train.formats.engines import engine_findings
 from eagle_train.formats.folder import StoredHead, read_head
@@ -52,13 +52,19 @@ def _run_the_runtime(session: Session, head: StoredHead) -> tuple[dict[str, Any]
     run = session.run
     if session.source:
         return {"status": "not run", "reason": "--from leaves the target alone; `verify` runs this check"}, []
-    try:
-        model = TargetModel(session.target, session.recipe.target, head.config.spec.aux_layers)
-    except InputError as error:
-        return {"status": "not run", "reason": error.cause}, []
     shortest = sorted(splits.items(run, "test"), key=lambda item: item.prompt_tokens)[:RUNTIME_PROMPTS]
     prompts = [run.store.tokens(item.key)[: item.prompt_tokens].tolist() for item in shortest]
-    return check_lossless(model, head.build(session.tensors), prompts, session.recipe.eval.k)
+    try:
+        model = TargetModel(session.target, session.recipe.target, head.config.spec.aux_layers)
+        return check_lossless(model, head.build(session.tensors), prompts, session.recipe.eval.k)
+    except InputError as error:
+        return {"status": "not run", "reason": error.cause}, []
+    except Exception as error:  # The head is finished, and its report must not depend on the target's code.
+        reason = failure_of(error).cause
+        finding = Finding(
+            "not_run", "warning", f"The lossless check could not run: {reason}.", "Run `verify`."
+        )
+        return {"status": "not run", "reason": reason}, [finding]
 
 
 def training_summary(session: Session) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class Run:
             raise InputError(
                 f"{folder} is not a run folder: it has no run.json", "Give the --out of an earlier run."
             )
+        if not run.state["stages"]:
+            raise InputError(f"The run in {folder} stopped before it had begun", "Run its command again.")
         return run
 
     @property

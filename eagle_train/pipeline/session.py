@@ -8,7 +8,7 @@ from typing import Any
 from eagle_train.errors import InputError
 from eagle_train.head.spec import HeadSpec
 from eagle_train.pipeline.design import design_head
-from eagle_train.pipeline.options import target_of
+from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.pipeline.run import Row, Run
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
@@ -17,7 +17,7 @@ from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
 
-def pinned(recipe: Recipe, source: Run | None) -> Recipe:
+def _pinned(recipe: Recipe, source: Run | None) -> Recipe:
     """The recipe with folders as absolute paths, so that it means the same from any working directory."""
     model, init = recipe.target.model, recipe.head.init
     known = source.state["stages"]["replies"]["target.model"] if source else None
@@ -30,6 +30,16 @@ def pinned(recipe: Recipe, source: Run | None) -> Recipe:
             "head": recipe.head.model_copy(update={"init": init and str(Repository.at(init))}),
         }
     )
+
+
+def settings_of(recipe: Location | None, options: Options, source: Run | None, traffic: Locations) -> Recipe:
+    """Without a recipe, `--from` passes on its own, less what the new arguments replace."""
+    base = source.reusable_recipe() if source else {}
+    if options.get("init"):
+        base.pop("head", None)
+    if source and listed(traffic):
+        base["traffic"] = base["traffic"] | {"limit": None}
+    return _pinned(resolve(recipe, options, base), source)
 
 
 def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[str, Any]]:
@@ -78,49 +88,78 @@ class Session:
         return fingerprints(self.recipe, self.head.aux_layers)
 
     @cached_property
+    def forgotten(self) -> set[str]:
+        """Conversation ids and request keys that must stay out."""
+        return {*self.run.state["forgotten"], *(self.source.state["forgotten"] if self.source else [])}
+
+    @cached_property
     def tensors(self) -> TargetTensors:
         return self.run.tensors(self.target)
 
-    def begin(self, rows: list[Row]) -> None:
-        """Record the settings and the requests, and bring in the target's tensors and any work to reuse."""
-        run, source = self.run, self.source
-        retrain = run.training_began and set(rows) != set(run.rows)
-        if retrain and not {row.key for row in run.rows} <= {row.key for row in rows}:
+    def adopt(self, rows: list[Row]) -> list[Row]:
+        """The requests that the run will have, given those of the traffic."""
+        run = self.run
+        if not run.training_began:
+            return rows
+        if not {row.key for row in run.rows} <= {row.key for row in rows}:
             raise InputError(
                 f"{run.folder} was trained on requests that this traffic lacks",
                 f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",
             )
+        if set(rows) == set(run.rows):
+            return run.rows
+        if not (run.folder / "head").exists():
+            log.warning(
+                "The traffic has grown. Training first finishes without the new requests; run again to add them."
+            )
+            return run.rows
+        return rows
+
+    def stored(self) -> set[str]:
+        """The requests that need no more disk."""
+        borrowed = (
+            self.source.store.records if self.source and self.source.has_layers(self.head.aux_layers) else ()
+        )
+        return {*self.run.store.records, *self.run.skipped, *borrowed}
+
+    def begin(self, rows: list[Row]) -> None:
+        """Record the settings and the requests, and bring in the target's tensors and any work to reuse."""
+        run, source = self.run, self.source
         copied = run.target(self.recipe) is not None
         original = None if copied or (source and source.target(self.recipe)) else read_tensors(self.target)
-        if retrain:
+        if run.training_began and rows != run.rows:
             log.info(
-                "The traffic has changed, so training starts again. Any earlier head is in %s.",
+                "The traffic has grown, so training starts again. The earlier head is in %s.",
                 run.set_training_aside(),
             )
         if not len(run.journal):
             run.skipped = {}
-        if not run.training_began:
-            run.rows = rows
-        run.state |= {"recipe": self.recipe.model_dump(mode="json")}
+        run.rows = rows
+        run.state |= {"recipe": self.recipe.model_dump(mode="json"), "forgotten": sorted(self.forgotten)}
         if not run.exists:
             run.save()
         if not copied and (origin := original or source):
             run.keep_target(origin)
         run.state["stages"] = self.fingerprints
+        run.save()
         run.store.begin(self.fingerprints["features"])
         if source:
             self._borrow(source)
-        run.save()
+            run.save()
 
     def _borrow(self, source: Run) -> None:
         run = self.run
         for row in run.rows:
             if row.key in source.journal and row.key not in run.journal:
                 run.journal.add(source.journal.read(row.key))
-            if row.key in source.skipped:
-                run.skipped.setdefault(row.key, source.skipped[row.key] | {"permanent": True})
-        if source.has_layers(self.head.aux_layers):
+            if row.key in source.skipped and not run.training_began and row.key not in run.store:
+                # Without --server, the target is left alone even for faults that may have passed.
+                settled = {} if self.recipe.server.urls else {"permanent": True}
+                run.skipped.setdefault(row.key, source.skipped[row.key] | settled)
+        if not source.has_layers(self.head.aux_layers):
+            log.info("%s has no states for these aux layers, so only its replies are reused.", source.folder)
+        elif any(row.key in source.store and row.key not in run.store for row in run.rows):
             run.store.borrow(source.store)
             run.state.setdefault("capture", source.state.get("capture"))
-        else:
-            log.info("%s has no states for these aux layers, so only its replies are reused.", source.folder)
+        if returned := self.forgotten & set(run.store.records):
+            run.store.remove(returned)

@@ -79,7 +79,7 @@ def _on_the_server(
     ]
     if not verdicts:
         findings.append(
-            Finding("not_run", "info", "Without a final state, the served tokens were not checked.")
+            Finding("not_run", "info", "Without the final states, the served tokens were not checked.")
         )
     return result | {"max_model_len": context}, findings + lossless_findings(
         verdicts, "Try vLLM without the head, and report it to vLLM."

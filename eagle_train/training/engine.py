@@ -1,6 +1,8 @@
 """Take an optimizer step through accelerate, in one process. `zero.py` does the same under DeepSpeed."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -10,6 +12,13 @@ from eagle_train.recipe.model import ComputeSettings, TrainSettings
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import HeadOptimizer, Partition
 from eagle_train.training.packing import PackedBatch
+
+
+class MicroBatch(NamedTuple):
+    batch: PackedBatch
+    scale: float
+    """Makes the loss a mean over the whole step's tokens, on all ranks."""
+    last: bool
 
 
 def compute_dtype(compute: ComputeSettings, on_gpu: bool) -> torch.dtype:
@@ -29,6 +38,9 @@ class Engine:
         """The head arrives in float32, and keeps those values as its master weights."""
         self.objective, self.settings = objective, settings
         self.dtype = compute_dtype(compute, torch.cuda.is_available())
+        # `accelerate launch` passes its own precision and DeepSpeed settings this way. Ours come from the recipe.
+        for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+            del os.environ[name]
         self._prepare(objective, settings, compute)
 
     def _prepare(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
@@ -48,12 +60,13 @@ class Engine:
         """Over all ranks."""
         return values
 
-    def step(self, batches: Sequence[tuple[PackedBatch, float]]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each batch comes with its loss's scale. Returns this rank's loss and counts, and the gradient norm."""
-        losses, counts = [], []
-        for index, (batch, scale) in enumerate(batches):
+    def step(self, batches: Iterator[MicroBatch]) -> tuple[Tensor, Tensor, Tensor]:
+        """Take one step's micro-batches. Returns this rank's loss and counts, and the gradient's norm."""
+        losses, counts, last = [], [], False
+        while not last:
+            batch, scale, last = next(batches)
             loss, count = self.model(batch)
-            self._backward(loss * scale, last=index == len(batches) - 1)
+            self._backward(loss * scale, last=last)
             losses.append(loss.detach() * scale)
             counts.append(count * (scale > 0))
         return torch.stack(losses).sum(), torch.stack(counts).sum(0), self._update()

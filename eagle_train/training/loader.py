@@ -1,15 +1,16 @@
-"""Read and pack this rank's samples, one step ahead of the loop."""
+"""Read and pack this rank's samples, ahead of the loop."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from eagle_train.head.spec import HeadSpec
 from eagle_train.records import Features
 from eagle_train.store.features import FeatureStore
-from eagle_train.training.engine import Engine
-from eagle_train.training.packing import PackedBatch, pack
+from eagle_train.training.engine import Engine, MicroBatch
+from eagle_train.training.packing import pack
 from eagle_train.training.schedule import Item, share
 
 
@@ -19,27 +20,24 @@ def _filler(spec: HeadSpec) -> Features:
     return Features("", ids, 1, (torch.ones(2, spec.aux_width),), ids[:2, None], torch.zeros(2, 1))
 
 
-def load_steps(
+def load_batches(
     store: FeatureStore, steps: Sequence[list[Item]], engine: Engine, micro_batch_tokens: int
-) -> Iterator[list[tuple[PackedBatch, float]]]:
-    """Each step's micro-batches, with the scale that makes the loss a mean over the whole step's tokens."""
-    filler = pack([_filler(engine.objective.head.spec)])
+) -> Iterator[MicroBatch]:
+    """This rank's micro-batches, step after step. Two are in memory at a time, as a step may not fit."""
 
-    def assemble(samples: list[list[Features]]) -> list[PackedBatch]:
-        return [(pack(members) if members else filler).to(engine.device) for members in samples]
-
-    def own(step: list[Item]) -> list[list[Features]]:
-        return [
-            [store.read(item.key) for item in batch]
-            for batch in share(step, engine.ranks, micro_batch_tokens)[engine.rank]
-        ]
+    def assemble(samples: list[Features], scale: float, last: bool) -> MicroBatch:
+        batch = pack(samples or [_filler(engine.objective.head.spec)]).to(engine.device)
+        return MicroBatch(batch, scale * bool(samples), last)
 
     # Reading only maps files. The thread's packing is what touches the disk.
     with ThreadPoolExecutor(1) as thread:
-        ahead = (thread.submit(assemble, own(step)) for step in steps)
-        coming = next(ahead, None)
+        ahead: deque[Future[MicroBatch]] = deque()
         for step in steps:
-            assert coming is not None
-            batches, coming = coming.result(), next(ahead, None)
+            own = share(step, engine.ranks, micro_batch_tokens)[engine.rank]
             scale = 1 / sum(item.supervised for item in step)
-            yield [(batch, scale if batch.keys != filler.keys else 0.0) for batch in batches]
+            for number, items in enumerate(own, 1):
+                samples = [store.read(item.key) for item in items]
+                ahead.append(thread.submit(assemble, samples, scale, number == len(own)))
+                if len(ahead) > 1:
+                    yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

@@ -19,7 +19,7 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.store.features import FeatureStore
 from eagle_train.training.checkpoints import Checkpoints, Saved
 from eagle_train.training.engine import Engine
-from eagle_train.training.loader import load_steps
+from eagle_train.training.loader import load_batches
 from eagle_train.training.optimizer import peak_rate
 from eagle_train.training.schedule import Item, rate_factor
 from eagle_train.training.scoring import score, total
@@ -81,9 +81,8 @@ class Trainer:
             )
             advance = stack.enter_context(track("Training", count, "steps", done))
             started = time.monotonic()
-            for step, batches in enumerate(
-                load_steps(self.store, self.steps[done:], engine, compute.micro_batch_tokens), done + 1
-            ):
+            batches = load_batches(self.store, self.steps[done:], engine, compute.micro_batch_tokens)
+            for step in range(done + 1, count + 1):
                 rate = peak * rate_factor(step - 1, count, self.recipe.train.warmup)
                 engine.optimizer.schedule(rate, step)
                 loss, counts, norm = engine.step(batches)

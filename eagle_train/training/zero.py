@@ -5,7 +5,6 @@ on it, gathering whole matrices for Muon, so the update is that of one process.
 """
 
 import math
-import os
 
 import torch
 import torch.distributed as dist
@@ -37,9 +36,6 @@ class ZeroPartition(Partition):
 
 class ZeroEngine(Engine):
     def _prepare(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
-        # `accelerate launch` passes its own DeepSpeed settings this way. Ours come from the recipe.
-        for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
-            del os.environ[name]
         bfloat16 = self.dtype == torch.bfloat16
         plugin = DeepSpeedPlugin(hf_ds_config=zero_config(settings, compute, bfloat16=bfloat16))
         self.accelerator = Accelerator(deepspeed_plugin=plugin)

@@ -148,7 +148,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(run,
     def poisoned(self, batches):
         calls.append(1)
         if len(calls) == 6:
-            batches[0][0].aux[0, 0] = torch.nan
+            self.objective.head.fc.weight.data[0, 0] = torch.nan
         return step(self, batches)
 
     monkeypatch.setattr(Engine, "step", poisoned)

@@ -92,3 +92,11 @@ def test_a_forgotten_conversation_is_erased_and_stays_out(run, target, traffic, 
     assert conversation not in [
         row["conversation"] for row in json.loads((out / "index.json").read_text())["rows"]
     ]
+
+
+def test_from_does_not_bring_a_forgotten_conversation_back(run, tmp_path):
+    row = Run(run).rows[0]
+    eagle_train.capture(from_run=run, out=tmp_path)
+    eagle_train.forget(tmp_path, row.conversation)
+    assert eagle_train.capture(from_run=run, out=tmp_path)["data"]["replies"] == 59
+    assert row.key not in Run(tmp_path).store and row.key in Run(run).store

@@ -10,10 +10,11 @@ import torch
 
 import eagle_train
 from eagle_train.pipeline.run import Run
+from eagle_train.store.features import FeatureStore
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.training.engine import Engine
 from tests.support import tiny
-from tests.support.runs import SMALL, finish, last_checkpoint, lines, start, wait_until
+from tests.support.runs import SMALL, finish, last_checkpoint, lines, refused, start, wait_until
 
 
 @pytest.fixture
@@ -122,3 +123,30 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(
     assert f"{newest} is damaged" in caplog.text
     assert work["steps"] == int(newest.stem[5:]) - int(before.stem[5:])
     torch.testing.assert_close(last_checkpoint(out), last_checkpoint(run))
+
+
+def test_stopped_while_taking_over_another_runs_work(run, tmp_path, monkeypatch, work):
+    def interrupt(self, other):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(FeatureStore, "borrow", interrupt)
+        eagle_train.capture(from_run=run, out=tmp_path)
+    assert eagle_train.capture(from_run=run, out=tmp_path)["data"]["captured"] == 60 and not work["capture"]
+
+
+def test_unfinished_training_outlasts_traffic_that_has_grown(run, target, traffic, tmp_path, work, caplog):
+    out = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("report.json", "head"))
+    more = tiny.write_traffic(tmp_path / "more.jsonl", tiny.conversations(3, seed=5))
+    eagle_train.distill(target=target, traffic=[traffic, more], out=out, settings=SMALL)
+    assert work == {"generate": [], "capture": [], "steps": 0} and "run again to add them" in caplog.text
+
+
+def test_from_an_unfinished_run_needs_its_traffic_and_does_not_inherit_its_limit(target, traffic, tmp_path):
+    trial = tmp_path / "trial"
+    eagle_train.regenerate(target=target, traffic=traffic, out=trial, limit=10, max_tokens=3)
+    journal = trial / "replies.jsonl"
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:6]))
+    shutil.rmtree(trial / "features")
+    assert "no reply yet to 4 requests" in refused("capture", "--from", trial, "--out", tmp_path / "a")
+    assert eagle_train.capture(from_run=trial, traffic=traffic, out=tmp_path / "b")["data"]["captured"] == 60

@@ -6,11 +6,12 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
 
-from eagle_train.processes import free_port
+from eagle_train.processes import end_with_parent, free_port
 
 PYTHON = os.environ.get("EAGLE_TRAIN_VLLM_PYTHON")
 needs_vllm = pytest.mark.skipif(not PYTHON, reason="EAGLE_TRAIN_VLLM_PYTHON is not set")
@@ -18,7 +19,8 @@ SETTINGS = {
     "server.command": [PYTHON, "-m", "vllm.entrypoints.openai.api_server"],
     # The tests' longer prompts span several prefill chunks of 64.
     "server.args": shlex.split(
-        "--dtype float32 --enforce-eager --enable-prefix-caching --max-num-batched-tokens 64 --max-num-seqs 8"
+        "--dtype float32 --enforce-eager --enable-prefix-caching --max-num-batched-tokens 64 --max-num-seqs 8 "
+        "--worker-extension-cls cpu_sampling.Mended"
     ),
     "server.env": {
         "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -28,6 +30,7 @@ SETTINGS = {
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
+        "PYTHONPATH": str(Path(__file__).with_name("vllm_patch")),
         "PYTHONDONTWRITEBYTECODE": "",
     },
 }
@@ -46,7 +49,11 @@ def started(folder, *lines):
         for line, port in zip(lines, ports, strict=True):
             with (folder / f"{port}.log").open("w") as log:
                 command = [*shlex.split(line), "--host", "127.0.0.1", "--port", str(port)]
-                processes.append(subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True))
+                processes.append(
+                    subprocess.Popen(
+                        command, stdout=log, stderr=log, start_new_session=True, preexec_fn=end_with_parent
+                    )
+                )
         deadline = time.monotonic() + 500
         for process, port in zip(processes, ports, strict=True):
             while not _healthy(port):

@@ -9,6 +9,9 @@ from safetensors.torch import save_file
 
 import eagle_train
 from eagle_train.errors import InputError
+from eagle_train.pipeline import estimate
+from eagle_train.pipeline.design import design_head
+from eagle_train.recipe.load import load_recipe
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import NAMES, read_tensors
 from eagle_train.target.tokenizer import Tokenizer
@@ -219,3 +222,9 @@ def test_another_quantization_is_refused(tmp_path):
     }
     with pytest.raises(InputError, match="neither FP8 nor NVFP4"):
         read_tensors(read_target(folder_with(tmp_path, CONFIG, tensors)))
+
+
+def test_memory_for_long_prompts_is_that_of_a_micro_batch(families):
+    recipe, target = load_recipe("kimi-k2.5-mla", {}), read_target(families / "targets/Kimi-K2.5")
+    agents = estimate.Workload(1000, 0.9, 20_000_000, 20_000_000, 20_000, 128_000)
+    assert estimate.memory_bytes(recipe, design_head(recipe.head, target), agents, 8, on_gpu=True) < 60e9

@@ -33,6 +33,13 @@ def model(target, tmp_path_factory):
     folder = shutil.copytree(target, tmp_path_factory.mktemp("served") / target.name)
     for name in ("config.json", "generation_config.json"):
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"eos_token_id": 2}))
+    # Sharper logits leave greedy replies as they are, and make sampled ones predictable enough to draft.
+    tensors = load_file(target / "model.safetensors")
+    save_file(
+        tensors | {"lm_head.weight": 12 * tensors["lm_head.weight"]},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
     return folder
 
 
@@ -132,14 +139,20 @@ def test_distill_in_each_capture_mode(servers, states, model, long_traffic, tmp_
     )
 
 
-def test_a_trainer_that_has_only_three_tensors(servers, model, long_traffic, tmp_path):
-    three = tmp_path / "three"
-    three.mkdir()
-    shutil.copy(model / "config.json", three)
+@pytest.fixture
+def three(model, tmp_path):
+    """A checkpoint with no tokenizer and no layers."""
+    folder = tmp_path / model.name
+    folder.mkdir()
+    shutil.copy(model / "config.json", folder)
+    tensors = load_file(model / "model.safetensors")
     save_file(
-        {k: v for k, v in load_file(model / "model.safetensors").items() if "layers" not in k},
-        three / "model.safetensors",
+        {name: value for name, value in tensors.items() if "layers" not in name}, folder / "model.safetensors"
     )
+    return folder
+
+
+def test_a_trainer_that_has_only_three_tensors(servers, three, model, long_traffic, tmp_path):
     options = {"target": three, "traffic": long_traffic, "out": tmp_path / "run", "settings": SMALL}
     with pytest.raises(InputError, match="No server emits states"):
         eagle_train.distill(server=servers["plain"], **options)
@@ -287,3 +300,14 @@ def test_verify_times_the_server_and_notices_another_head(served_heads, servers,
     assert codes(cli_json("verify", head, *arguments, "--server", servers["plain"], status=1), "error") == [
         "server_mismatch"
     ]
+
+
+def test_eval_gives_the_servers_counts_where_no_states_can_be_had(served_heads, three, traffic):
+    head, url = served_heads["reduced-fc_norm-norm_output"]
+    flags = "--limit", 4, "--max-tokens", 20, "--set", "eval.concurrency=[2]"
+    result = cli_json("eval", head, "--target", three, "--traffic", traffic, "--server", url, *flags)
+    assert (
+        result["rounds"] == result["server"]["rounds"] > 0
+        and result["speed"]
+        and codes(result) == ["not_run"]
+    )

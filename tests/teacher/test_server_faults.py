@@ -1,3 +1,4 @@
+import re
 import sys
 from contextlib import ExitStack
 
@@ -193,3 +194,22 @@ def test_a_launched_server_that_fails_is_reported_and_leaves_no_process(capture,
     with pytest.raises(EagleTrainError, match="not ready after"):
         capture(launch=True, command=[sys.executable, "-c", hangs], timeout=1)
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_lasting_faults_that_were_counted_do_not_stop_the_next_stage(serve, capture):
+    mock = serve()
+    mock.fault = lambda text, attempt: 400 if re.search(r"u 0/\d*[07] ", text) else None
+    assert capture(mock, count=40, concurrency=1)["captured"] == 32
+    mock.fault = lambda text, attempt: 400 if re.search(r"u 0/(\d*[07]|4\d) ", text) else None
+    assert capture(mock, count=46)["skipped"] == {"the server answered HTTP 400": 14}
+
+
+def test_a_conversation_whose_turns_all_fail_is_one_fault(serve, target, tmp_path):
+    turns = [{"role": role, "content": "odd"} for _ in range(14) for role in ("user", "assistant")]
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", [{"messages": turns}, *tiny.conversations(3)])
+    mock = serve()
+    mock.fault = lambda text, attempt: 400 if "odd" in text else None
+    result = eagle_train.capture(
+        target=target, traffic=traffic, out=tmp_path / "run", server=mock.url, max_tokens=4
+    )
+    assert result["data"]["skipped"] == {"the server answered HTTP 400": 14}

@@ -88,7 +88,8 @@ class ServerRenderer:
         for choice in ({}, {"tool_choice": "none"}) if "tools" in body else ({},):
             try:
                 answer = self.server.json(
-                    "/v1/chat/completions", body | choice | {"max_tokens": 1, "return_token_ids": True}
+                    "/v1/chat/completions",
+                    body | choice | {"max_tokens": 1, "temperature": 0, "return_token_ids": True},
                 )
             except Refused:
                 continue

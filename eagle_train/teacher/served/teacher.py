@@ -28,6 +28,10 @@ Raw = tuple[Sample, Tensor, preflight.Columns]
 """A sample's states as the server wrote them."""
 
 
+class NoStates(InputError):
+    """No server extracts states, and the target does not fit here."""
+
+
 class ServedTeacher:
     def __init__(
         self,
@@ -88,7 +92,7 @@ class ServedTeacher:
             return EmbeddedTeacher(self.recipe, self.tensors, layers)
         except TargetUnavailable as error:
             fix = "Add a --server that extracts states: `eagle-train plan` prints its command."
-            raise InputError(
+            raise NoStates(
                 f"No server emits states, and the target cannot run here. {error.cause}", fix
             ) from error
 
