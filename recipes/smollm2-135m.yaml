@@ -5,3 +5,5 @@ target:
 generate:
   temperature: 0
   max_tokens: 96
+compute:
+  nproc: 1

@@ -98,7 +98,7 @@ def read_rope(config: Mapping[str, Any], where: str, default_theta: float | None
         raise InputError(f"{where}: the rope setting {unknown[0]!r} is not supported", _SUPPORTED)
     for key in allowed:
         value = values.get(key)
-        if key in required and not (isinstance(value, int | float) and value > 0):
+        if key in required and not (isinstance(value, int | float) and 0 < value < math.inf):
             raise InputError(f"{where}: {kind} rope needs a positive {key}", "Add it to the rope settings.")
         if not isinstance(value, int | float | None):
             raise InputError(f"{where}: the rope setting {key} is not a number", "Correct it.")

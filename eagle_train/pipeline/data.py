@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import Any
 
 from eagle_train.errors import EagleTrainError, InputError
@@ -15,6 +16,9 @@ from eagle_train.records import Features, Request, Sample, Skip
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.interface import Needs
+from eagle_train.teacher.served.teacher import ServedTeacher
+
+PREFLIGHT_REQUESTS = 32
 
 
 class DataStages:
@@ -68,6 +72,9 @@ class DataStages:
         layers = session.head.aux_layers
         needs: Needs = "replies" if not self.states else "both" if unanswered else "states"
         with open_teacher(session.recipe, session.tensors, layers, run.folder, needs) as teacher:
+            if isinstance(teacher, ServedTeacher) and unanswered and self.requests:
+                stride = -(-len(run.rows) // PREFLIGHT_REQUESTS)
+                teacher.check_context(list(islice(self.requests(), 0, None, stride)))
             run.state["capture"] = teacher.mode
             run.save()
             if unanswered and self.requests:

@@ -63,8 +63,8 @@ def read(path: Path) -> dict[str, Any]:
     except UnicodeError as error:
         raise InputError(f"The recipe {path} is neither UTF-8 nor UTF-16", "Save it as UTF-8.") from error
     content = parse(text, str(path))
-    if not isinstance(content, dict | None):
+    if not isinstance(content, dict):
         raise InputError(
-            f"{path} is not a recipe", "A recipe maps sections, such as `train:`, to their keys."
+            f"{path} is empty, or is not a recipe", "A recipe maps sections, such as `train:`, to their keys."
         )
-    return content or {}
+    return content

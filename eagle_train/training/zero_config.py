@@ -13,6 +13,7 @@ from eagle_train.recipe.model import ComputeSettings, TrainSettings
 OWNED_BY_THE_RECIPE = (
     "optimizer",
     "scheduler",
+    "bf16",
     "gradient_clipping",
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -32,10 +33,8 @@ def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
 def _users_own(path: Path) -> dict[str, Any]:
     config = _without_auto(read_json(path, "Correct compute.deepspeed_config."))
     if ignored := [key for key in OWNED_BY_THE_RECIPE if config.pop(key, None)]:
-        log.warning(
-            "%s sets %s. The recipe's train section decides that, so it is ignored.", path, ", ".join(ignored)
-        )
-    for section in ("zero_optimization", "fp16", "bf16"):
+        log.warning("%s sets %s. The recipe decides that, so it is ignored.", path, ", ".join(ignored))
+    for section in ("zero_optimization", "fp16"):
         if not isinstance(config.get(section, {}), dict):
             raise InputError(f"{path}: {section} is not an object", "Correct the file.")
     if config.get("zero_optimization", {}).get("stage", 2) not in (1, 2):
@@ -43,7 +42,10 @@ def _users_own(path: Path) -> dict[str, Any]:
             f"{path} asks for a ZeRO stage other than 1 or 2", "Use one of those: Muon needs whole matrices."
         )
     if config.get("fp16", {}).get("enabled"):
-        raise InputError(f"{path} asks for float16, in which the target's states overflow", "Use bf16.")
+        raise InputError(
+            f"{path} asks for float16, in which the target's states overflow",
+            "Remove it: compute.precision decides.",
+        )
     return config
 
 

@@ -42,6 +42,7 @@ def test_a_file_extends_another_and_overrides_win(tmp_path, data):
         ("train:\n\tepochs: 3", "line 2 is not valid YAML"),
         ("a: &a [1]\nb: *a", "aliases are not supported"),
         ("- train", "is not a recipe"),
+        ("# nothing", "is empty"),
         ("extends: mine.yaml", "extends itself"),
         ("extends: kimi-k25", "Did you mean kimi-k2.5?"),
         ("version: 2", "Upgrade eagle-train"),

@@ -130,8 +130,9 @@ def test_the_chat_endpoints_ids_win_over_tokenize(serve, capture, tmp_path, capl
     } and "/tokenize" in caplog.text
 
 
-def test_long_prompts_and_cut_replies_are_counted(serve, capture, tmp_path):
+def test_long_prompts_and_cut_replies_are_counted(serve, capture, tmp_path, caplog):
     data = capture(serve(context=40))
+    assert "sampled prompts do not fit" in caplog.text
     rows = lines(tmp_path / "run/replies.jsonl")
     assert 0 < data["skipped"]["the prompt does not fit the context"] == 10 - len(rows) < 10
     assert data["replies_cut"] == sum(row["reply"][-1] not in tiny.STOP_IDS for row in rows) > 0
@@ -176,6 +177,7 @@ def test_the_preflight_refuses_the_wrong_server_before_any_traffic(serve, captur
         (serve(layers=(2, 3, 5, 8)), r"extracts the layers \[2, 3, 5, 8\]"),
         (serve(layers=(2, 3, 5, 8), record_layers=False), "not those of the layers"),
         (serve(layers=(1, 2, 4, 5, 8), record_layers=False), "extracts 5 layers"),
+        (serve(context=12), "10 of 10 sampled prompts do not fit"),
         (unseen, "cannot be seen from here"),
         (dead, "cannot be reached"),
     ]:

@@ -17,6 +17,7 @@ from eagle_train.teacher.served.probe import PROBE_TEXT, Probed
 
 STATE_MARGIN = 0.1
 """The median relative distance from transformers' states. The next layer's are several times as far."""
+MOST_TOO_LONG = 0.75
 QUICK_TO_LOAD = 8 << 30
 SAME_MODEL = "Give --target the very checkpoint that the server loads."
 START_FROM_PLAN = "Start it with the command that `eagle-train plan` prints."
@@ -106,3 +107,16 @@ def check_states(probed: Probed, recipe: Recipe, tensors: TargetTensors, layers:
     if probed.states.layers is None:
         _compare_with_transformers(probed, states[:, columns.aux], recipe, tensors, layers)
     return columns
+
+
+def check_context(too_long: int, sampled: int, context: int, recipe: Recipe) -> None:
+    cause = f"{too_long} of {sampled} sampled prompts do not fit the server's context of {context:,} tokens"
+    fix = "Raise its --max-model-len."
+    if too_long > MOST_TOO_LONG * sampled:
+        raise InputError(cause, fix)
+    if too_long:
+        log.warning("%s, and such requests are skipped. %s", cause, fix)
+    if context <= recipe.generate.max_tokens:
+        log.warning(
+            "The server's context of %d tokens may cut replies before --max-tokens does. %s", context, fix
+        )

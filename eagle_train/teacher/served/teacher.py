@@ -44,6 +44,7 @@ class ServedTeacher:
         """Runs the preflight."""
         self.recipe, self.tensors = recipe, tensors
         self.fleet = {probed.server: probed for probed in fleet}
+        self._context = min(probed.context for probed in fleet)
         self._budget = ByteBudget(recipe.server.in_flight_gb * 1e9)
         preflight.check_tokenizers(fleet, recipe, tensors)
         self._columns = {
@@ -104,10 +105,17 @@ class ServedTeacher:
                     preflight.check_top_tokens(server.url, sample, features.final, self.tensors)
 
     def plan(self, server: Server, request: Request) -> Job | Sample | Skip:
-        context = min(probed.context for probed in self.fleet.values())
-        return Planner(self.fleet[server].renderer, self.recipe.generate, self.tensors.spec, context).plan(
-            request
+        return Planner(
+            self.fleet[server].renderer, self.recipe.generate, self.tensors.spec, self._context
+        ).plan(request)
+
+    def check_context(self, requests: list[Request]) -> None:
+        """The last part of the preflight, on a sample of the traffic."""
+        results = self._run(
+            self._generators, requests, lambda server, request, held: iter([self.plan(server, request)])
         )
+        too_long = sum(isinstance(result, Skip) and result.reason == TOO_LONG for result in results)
+        preflight.check_context(too_long, len(requests), self._context, self.recipe)
 
     def generate(
         self, requests: Iterable[Request], servers: list[Server] | None = None
