@@ -47,7 +47,9 @@ def block_mask(visibility: Visibility) -> BlockMask:
 
 
 @functools.cache
-def _compiled() -> Callable[..., Any]:
+def _kernel(compiled: bool) -> Callable[..., Any]:
+    if not compiled:
+        return flex_attention
     # Small batches and evaluation each compile apart. Past the limit, torch would silently build dense scores.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(flex_attention, dynamic=True)
@@ -60,8 +62,7 @@ def _power_of_two_wide(x: Tensor) -> Tensor:
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:
-    kernel: Callable[..., Any] = _compiled() if q.is_cuda else flex_attention
-    out, extras = kernel(
+    out, extras = _kernel(q.is_cuda)(
         *map(_power_of_two_wide, (q, k, v)),
         block_mask=block_mask(visibility),
         scale=1.0,

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
 from eagle_train.store.features import FeatureStore
 from eagle_train.training.checkpoints import Checkpoints, Saved
-from eagle_train.training.engine import Engine
+from eagle_train.training.engine import Engine, MicroBatch
 from eagle_train.training.loader import load_batches
 from eagle_train.training.optimizer import peak_rate
 from eagle_train.training.schedule import Item, rate_factor
@@ -68,48 +68,40 @@ class Trainer:
 
     def run(self) -> None:
         """Go on from the latest checkpoint to the last step. A signal saves, then raises KeyboardInterrupt."""
-        engine, done = self.engine, self._resume()
-        count, compute = len(self.steps), self.recipe.compute
+        done, count = self._resume(), len(self.steps)
         interval = self.recipe.train.eval_every or math.ceil(count / VALIDATIONS)
-        peak = peak_rate(self.recipe.train, engine.objective.head.spec.hidden_size)
-        with ExitStack() as stack:
-            stops = stack.enter_context(_stop_requests())
-            tracker = (
-                stack.enter_context(closing(Tracker(self.folder, self.recipe, self.run_id, done)))
-                if engine.rank == 0
-                else None
-            )
-            advance = stack.enter_context(track("Training", count, "steps", done))
-            started = time.monotonic()
-            batches = load_batches(self.store, self.steps[done:], engine, compute.micro_batch_tokens)
+        batches = load_batches(
+            self.store, self.steps[done:], self.engine, self.recipe.compute.micro_batch_tokens
+        )
+        tracking = (
+            closing(Tracker(self.folder, self.recipe, self.run_id, done))
+            if self.engine.rank == 0
+            else nullcontext()
+        )
+        with (
+            _stop_requests() as stops,
+            tracking as tracker,
+            track("Training", count, "steps", done) as advance,
+        ):
             for step in range(done + 1, count + 1):
-                rate = peak * rate_factor(step - 1, count, self.recipe.train.warmup)
-                engine.optimizer.schedule(rate, step)
-                loss, counts, norm = engine.step(batches)
-                due = (
-                    step % compute.save_every == 0
-                    if compute.save_every
-                    else time.monotonic() >= self._next_save
-                )
-                votes = torch.tensor([float(bool(stops)), float(due)], device=loss.device)
-                stop, save, mean_loss, *tallies = engine.sum(
-                    torch.cat([votes, loss[None], counts.flatten()])
-                ).tolist()
-                metrics = self._metrics(step, mean_loss, float(norm), tallies, time.monotonic() - started)
-                validation = self._validate() if step % interval == 0 or step == count else None
-                if validation is not None:
-                    metrics["validation_acceptance_length"] = validation
+                metrics, validation = self._step(step, batches), None
+                if step % interval == 0 or step == count:
+                    metrics["validation_acceptance_length"] = validation = self._validate()
                     log.info(
-                        "Step %d: loss %.3f, validation acceptance length %.3f", step, mean_loss, validation
+                        "Step %d: loss %.3f, validation acceptance length %.3f",
+                        step,
+                        metrics["loss"],
+                        validation,
                     )
                 if tracker:
-                    tracker.record(step, metrics | {"learning_rate": rate})
+                    tracker.record(step, metrics)
+                # A signal or a clock is one rank's, and all must act alike.
+                stop, save = self.engine.sum(torch.tensor([len(stops), self._save_is_due(step)])).tolist()
                 if stop or save or validation is not None:
                     self._save(step, validation)
                 if stop:
                     raise KeyboardInterrupt
                 advance(1)
-                started = time.monotonic()
 
     def _resume(self) -> int:
         if best := self.checkpoints.best():
@@ -121,26 +113,33 @@ class Trainer:
         log.info("Training goes on after step %d of %d.", saved.step, len(self.steps))
         return saved.step
 
-    def _metrics(
-        self, step: int, loss: float, norm: float, tallies: list[float], seconds: float
-    ) -> dict[str, float]:
-        if not (math.isfinite(loss) and 0 <= norm < math.inf):
+    def _step(self, step: int, batches: Iterator[MicroBatch]) -> dict[str, float]:
+        engine, settings, started = self.engine, self.recipe.train, time.monotonic()
+        rate = peak_rate(settings, engine.objective.head.spec.hidden_size) * rate_factor(
+            step - 1, len(self.steps), settings.warmup
+        )
+        engine.optimizer.schedule(rate, step)
+        loss, counts, norm = engine.step(batches)
+        mean_loss, (right, labels) = float(engine.sum(loss)), engine.sum(counts).tolist()
+        self._require(
+            math.isfinite(mean_loss) and 0 <= float(norm) < math.inf, "The loss or its gradient is", step
+        )
+        return {
+            "loss": mean_loss,
+            "grad_norm": float(norm),
+            "learning_rate": rate,
+            **{f"accuracy_{j}": hits / max(labels[j], 1) for j, hits in enumerate(right)},
+            "tokens": labels[0],
+            "tokens_per_second": labels[0] / (time.monotonic() - started),
+            "memory_gb": _memory_gb(engine.device),
+        }
+
+    def _require(self, finite: bool, subject: str, step: int) -> None:
+        if not finite:
             raise EagleTrainError(
-                f"The loss or its gradient is not finite at step {step}. Earlier checkpoints are intact",
+                f"{subject} not finite at step {step}. Earlier checkpoints are intact",
                 f"Train again with a lower train.learning_rate, using --from {self.folder} and a new --out.",
             )
-        right, labels = tallies[: len(tallies) // 2], tallies[len(tallies) // 2 :]
-        return {
-            "loss": loss,
-            "grad_norm": norm,
-            **{
-                f"accuracy_{j}": hits / max(rows, 1)
-                for j, (hits, rows) in enumerate(zip(right, labels, strict=True))
-            },
-            "tokens": labels[0],
-            "tokens_per_second": labels[0] / seconds,
-            "memory_gb": _memory_gb(self.engine.device),
-        }
 
     def _validate(self) -> float:
         engine, k = self.engine, self.recipe.eval.k
@@ -149,8 +148,15 @@ class Trainer:
         rounds, *accepted = engine.sum(torch.tensor([own.rounds, *own.accepted])).tolist()
         return Acceptance(rounds, tuple(accepted)).length
 
+    def _save_is_due(self, step: int) -> bool:
+        every = self.recipe.compute.save_every
+        return step % every == 0 if every else time.monotonic() >= self._next_save
+
     def _save(self, step: int, validation: float | None) -> None:
         started = time.monotonic()
+        self._require(
+            all(p.isfinite().all() for p in self.engine.objective.parameters()), "The weights are", step
+        )
         best = validation is not None and validation > self._best
         if best and validation is not None:
             self._best = validation
