@@ -11,7 +11,7 @@ from eagle_train.errors import InputError
 
 Head = Annotated[str, typer.Argument(metavar="HEAD", help="A head's folder or Hub id.")]
 RecipeArgument = Annotated[
-    str | None, typer.Argument(metavar="[RECIPE]", help="A YAML file, or a built-in recipe's name.")
+    str | None, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in recipe's name.")
 ]
 RecipeOption = Annotated[
     str | None, typer.Option("--recipe", metavar="RECIPE", help="A YAML file, or a built-in recipe's name.")

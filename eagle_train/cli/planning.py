@@ -59,7 +59,7 @@ def plan(
 
 
 def recipes(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A recipe to print.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A recipe to print.")] = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:

@@ -103,6 +103,10 @@ class FeatureStore:
         teacher["top_ids"] = teacher["top_ids"].long()
         return Features(key, self.tokens(key), record.prompt_length, tuple(reversed(pieces)), **teacher)
 
+    def release(self) -> None:
+        """Unmap the files, once what was read from them is gone, so that their pages stop counting as ours."""
+        self._shards.close()
+
     def _item(self, features: Features) -> Item:
         fed, parent, shared = features.tokens[:-1], None, 0
         while shared < len(fed) and (child := self._branches.get((parent, shared, int(fed[shared])))):

@@ -70,6 +70,9 @@ class Shards:
     def item(self, path: Path, record: Record) -> Item:
         return record, {name: self.tensor(path, record, name) for name in record.fields}
 
+    def close(self) -> None:
+        self._open.clear()
+
     def delete(self, path: Path) -> None:
         self._open.pop(path, None)
         path.unlink(missing_ok=True)

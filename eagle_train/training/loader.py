@@ -33,6 +33,7 @@ def load_batches(
     with ThreadPoolExecutor(1) as thread:
         ahead: deque[Future[MicroBatch]] = deque()
         for step in steps:
+            store.release()
             own = share(step, engine.ranks, micro_batch_tokens)[engine.rank]
             scale = 1 / sum(item.supervised for item in step)
             for number, items in enumerate(own, 1):

@@ -27,7 +27,7 @@ def test_help_loads_nothing_heavy():
     assert (
         "--traffic" in result.stdout
         and "typer" in imported
-        and not {"torch", "transformers", "pydantic", "numpy"} & imported
+        and not {"torch", "transformers", "eagle_train.pipeline", "numpy"} & imported
     )
 
 
