@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from eagle_train.errors import EagleTrainError, InputError
 
 if TYPE_CHECKING:
+    from eagle_train.pipeline.diagnose import diagnose
     from eagle_train.pipeline.distill import capture, distill, regenerate, train
     from eagle_train.pipeline.evaluate import evaluate
     from eagle_train.pipeline.export import export
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from eagle_train.pipeline.generate import generate
     from eagle_train.pipeline.ingest import ingest
     from eagle_train.pipeline.plan import plan
+    from eagle_train.pipeline.push import push
     from eagle_train.pipeline.recipes import recipes
     from eagle_train.pipeline.verify import verify
 
@@ -24,6 +26,7 @@ __all__ = [
     "EagleTrainError",
     "InputError",
     "capture",
+    "diagnose",
     "distill",
     "evaluate",
     "export",
@@ -31,6 +34,7 @@ __all__ = [
     "generate",
     "ingest",
     "plan",
+    "push",
     "recipes",
     "regenerate",
     "train",

@@ -13,7 +13,7 @@ Tensor shapes use the same letters in the whole package:
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -111,6 +111,14 @@ class Skip:
     """False for a fault that may pass, so that the next run asks again."""
 
 
+class Rows(Protocol):
+    """A tensor, or something that becomes one when it is sliced."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Features:
     """A sample with the target's states. The last token is never fed to the target, so it has none.
@@ -123,7 +131,7 @@ class Features:
     tokens: Tensor
     """[T] int64."""
     prompt_length: int
-    aux: tuple[Tensor, ...]
+    aux: tuple[Rows, ...]
     """[T - 1, A * Ht] in consecutive pieces, the aux layers side by side in ascending order."""
     top_ids: Tensor
     """[G, K] int64, likeliest first. K is 1 beside a final state."""
@@ -135,12 +143,13 @@ class Features:
     """[G] float32, the log-sum-exp of the logits over the whole vocabulary."""
 
     def aux_rows(self, start: int, stop: int) -> list[Tensor]:
-        """The pieces of `aux`, cut to a range of positions."""
+        """The pieces of `aux`, cut to a range of positions. There is at least one."""
         pieces = []
         for piece in self.aux:
-            pieces.append(piece[max(start, 0) : max(stop, 0)])
+            if start < len(piece) and stop > 0:
+                pieces.append(piece[max(start, 0) : stop])
             start, stop = start - len(piece), stop - len(piece)
-        return pieces
+        return pieces or [self.aux[0][:0]]
 
 
 def common_prefix(a: Tensor, b: Tensor) -> int:

@@ -27,7 +27,7 @@ def figures(scores: Sequence[Scored], k: int) -> dict[str, Any]:
     by_context, by_position = [], []
     for scored in scores:
         position = 1
-        for accepted in scored.rounds:
+        for accepted in scored.rounds(k):
             by_context.append((scored.prompt_tokens + position, accepted))
             by_position.append((position, accepted))
             position += accepted + 1
@@ -43,7 +43,7 @@ def acceptance_findings(scores: Sequence[Scored], k: int, trained_context: int |
     first = total(scores, k).figures()["per_position"][0]
     if first < LOW_FIRST_DRAFT:
         message = f"Only {first:.0%} of first drafts are accepted."
-        findings.append(Finding("low_acceptance", "warning", message, "Train on more of this traffic."))
+        findings.append(Finding("low_acceptance", "warning", message, "`eagle-train diagnose` says why."))
     if trained_context and (longer := sum(scored.prompt_tokens > trained_context for scored in scores)):
         message = f"{longer:,} of {len(scores):,} prompts are longer than any training sample ({trained_context:,} tokens)."
         findings.append(

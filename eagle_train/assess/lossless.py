@@ -8,7 +8,7 @@ import torch
 from eagle_train.head.acceptance import Acceptance
 from eagle_train.head.network import Head
 from eagle_train.records import Finding, Sampling
-from eagle_train.runtime.speculate import speculate
+from eagle_train.runtime.speculate import Drafting, Generation, speculate
 from eagle_train.target.model import Stream, TargetModel
 from eagle_train.target.tensors import FLOAT32_MARGIN, wrong_tokens
 
@@ -28,8 +28,8 @@ def check_lossless(
     margin = {"margin": FLOAT32_MARGIN} if target.dtype == torch.float32 else {}
     rounds, wrong = [], []
     for prompt in prompts:
-        sampling = Sampling(max_tokens=REPLY_TOKENS)
-        made = speculate(target, head, prompt, sampling, k, lambda reply: reply[-1] in target.spec.stop_ids)
+        made = Generation(prompt, Sampling(max_tokens=REPLY_TOKENS))
+        speculate(target, head, [made], Drafting(k), lambda reply: reply[-1] in target.spec.stop_ids)
         logits = Stream(target).feed(prompt + made.reply[:-1], logits=len(made.reply)).logits
         wrong += wrong_tokens(logits, made.reply, **margin)
         rounds += made.rounds

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from eagle_train.cli import distill, heads, ingest, planning
+from eagle_train.cli import checks, distill, heads, ingest, planning
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -32,10 +32,12 @@ for _name, _help in distill.STAGES.items():
 app.command()(planning.plan)
 app.command()(planning.recipes)
 app.command()(ingest.ingest)
-app.command("eval")(heads.evaluate)
-app.command()(heads.verify)
+app.command("eval")(checks.evaluate)
+app.command()(checks.verify)
+app.command()(checks.diagnose)
 app.command()(heads.generate)
 app.command()(heads.export)
+app.command()(heads.push)
 app.command()(distill.forget)
 
 

@@ -39,7 +39,15 @@ def _data(result: Result) -> dict[str, Any]:
         "Skipped rows": counts((result.get("traffic") or {}).get("skipped", {})),
         "Skipped requests": counts(data["skipped"]),
         "States": f"{data['stored_bytes'] / 1e9:,.2f} GB, by {data['capture']}" if data["captured"] else None,
+        "Streamed": f"{data['streamed']:,} samples did not fit under the cap" if data["streamed"] else None,
     }
+
+
+def _verdict(result: Result) -> dict[str, Any]:
+    if "verdict" not in result:
+        return {}
+    failed = " ".join(check["message"] for check in result["verdict"]["checks"] if not check["passed"])
+    return {"Report": result["report"], "Verdict": f"Do not ship it. {failed}" if failed else "Ship it."}
 
 
 def stage(result: Result) -> str:
@@ -61,6 +69,8 @@ def distill(result: Result) -> str:
         "Old head on replay": f"{old['replay_test']:.3f}" if old and "replay_test" in old else None,
         "Lossless": runtime["status"] + (f" ({runtime['reason']})" if "reason" in runtime else ""),
         "Head": result["head"],
+        **_verdict(result),
+        "Hub": result["hub"]["url"] if "hub" in result else None,
     }
     return sections(table(rows), findings(result), f"Serve it with:\n{result['serve_command']}")
 
@@ -87,7 +97,33 @@ def evaluation(result: Result) -> str:
         "Replies": f"{result['replies']:,}; {result['replies_cut']:,} cut by the token limit",
         "Skipped requests": counts(result["skipped"]),
     }
-    return sections(table(rows | _server(result)), findings(result))
+    return sections(table(rows | _server(result) | _verdict(result)), findings(result))
+
+
+def diagnosis(result: Result) -> str:
+    rows: dict[str, Any] = {}
+    if "experiments" in result:
+        reference = result["reference_acceptance_length"]
+        rows = acceptance(result) | {
+            "On reference prompts": reference and f"{reference:.3f}",
+            "Draft vocabulary": f"{result['vocab_coverage']:.1%} of the replies' tokens",
+            "Its ceiling": f"{result['vocab_ceiling']:.2f}",
+            "Layers tried": ", ".join(map(str, result["layers_tried"])),
+        }
+    if metrics := result.get("metrics"):
+        length = f", length {metrics['acceptance_length']:.2f}" if metrics["acceptance_length"] else ""
+        rows["The server"] = f"{metrics['rounds']:,} rounds in {metrics['intervals']:,} intervals{length}"
+    return sections(table(rows), findings(result), "Nothing wrong was found." * result["healthy"])
+
+
+def pushed(result: Result) -> str:
+    rows = {
+        "Repository": f"{result['repo']} ({'private' if result['private'] else 'public'})",
+        "Files": ", ".join(result["files"]),
+        "Replaced": ", ".join(result["removed"]) or None,
+        "Commit": result["url"] or "none: this was a dry run",
+    }
+    return sections("" if result["url"] else result["card"], table(rows), findings(result))
 
 
 def verification(result: Result) -> str:

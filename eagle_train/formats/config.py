@@ -24,12 +24,12 @@ class HeadConfig:
     target_architecture: str
     trained_context: int | None = None
     """The longest sample in training, where that is known."""
+    target_mark: str | None = None
+    """That of the checkpoint on which it was last trained, where that is known."""
 
     @classmethod
-    def for_target(
-        cls, spec: HeadSpec, target: TargetSpec, trained_context: int | None = None
-    ) -> "HeadConfig":
-        return cls(spec, target.repository.name, target.architecture, trained_context)
+    def for_target(cls, spec: HeadSpec, target: TargetSpec) -> "HeadConfig":
+        return cls(spec, target.repository.name, target.architecture)
 
     def as_json(self, layout: Layout = "flat") -> dict[str, Any]:
         config = flat.write_config(self.spec, self.target_architecture)
@@ -43,6 +43,7 @@ class HeadConfig:
             "target": self.target,
             "target_architecture": self.target_architecture,
             "trained_context": self.trained_context,
+            "target_mark": self.target_mark,
         }
         return config | {"eagle_train": {"version": HEAD_VERSION, **notes}}
 
@@ -58,10 +59,10 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
     if speculators.is_speculators(config):
         (name, architecture), config = speculators.verifier(config), speculators.to_flat(config)
     spec = flat.read_config(config, target, where)
-    if target is None:
-        return HeadConfig(spec, name, architecture, notes.get("trained_context"))
-    check_fit(spec, target, where)
-    return HeadConfig.for_target(spec, target, notes.get("trained_context"))
+    if target is not None:
+        check_fit(spec, target, where)
+        name, architecture = target.repository.name, target.architecture
+    return HeadConfig(spec, name, architecture, notes.get("trained_context"), notes.get("target_mark"))
 
 
 def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:

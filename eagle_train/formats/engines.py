@@ -1,11 +1,15 @@
 """Where vLLM or SGLang would not serve a head as it was trained."""
 
+from importlib.resources import files
+
 from eagle_train.formats.aux_ids import as_sglang_reads, nested_ids
 from eagle_train.head.spec import GroupedSpec, HeadSpec
 from eagle_train.records import Finding
 from eagle_train.target.spec import TargetSpec
 
 MOVE_ROPE = "Continue the head with --init and --set head.rope=target."
+VLLM_TARGETS = files("eagle_train.formats").joinpath("vllm_architectures.txt").read_text().split()
+"""The classes that have the EAGLE-3 interface in vLLM 0.32. A wrapper and its text-only twin can differ."""
 
 
 def _sglang_differences(spec: HeadSpec, target: TargetSpec) -> list[str]:
@@ -30,6 +34,9 @@ def engine_findings(spec: HeadSpec, target: TargetSpec, served_context: int | No
         Finding("engine_support", "warning", f"SGLang {difference}.", "Serve this head with vLLM.")
         for difference in _sglang_differences(spec, target)
     ]
+    if target.architecture and target.architecture not in VLLM_TARGETS:
+        message = f"vLLM 0.32 has no EAGLE-3 for {target.architecture}, and would not start with a head."
+        findings.append(Finding("engine_support", "warning", message, "Check that your vLLM has added it."))
     if spec.latent and spec.sliding_window:
         message = "vLLM ignores the sliding window of an MLA head."
         findings.append(

@@ -19,7 +19,7 @@ from eagle_train.target.tensors import TargetTensors
 from eagle_train.target.weights import Checkpoint
 
 EMBEDDING = "embed_tokens.weight"
-UNUSED = "t2d", "verifier_", "rotary_emb."
+UNUSED = "verifier_", "rotary_emb."
 """Tensors, by part of their name, that trainers leave in their files and engines skip."""
 
 
@@ -64,7 +64,7 @@ class StoredHead:
             (partial / "model.safetensors").chmod((partial / "config.json").stat().st_mode)
 
 
-def _draft_ids(offsets: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
+def _draft_ids(offsets: Tensor | None, kept: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
     rows = torch.arange(spec.draft_vocab_size)
     full = spec.draft_vocab_size == spec.vocab_size
     if offsets is None and not full:
@@ -82,6 +82,17 @@ def _draft_ids(offsets: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
         raise HeadError(
             f"{where}: d2t does not map {len(rows)} rows to distinct tokens",
             "It must hold offsets: target id minus row.",
+            "vocab_map",
+        )
+    if (
+        kept is not None
+        and kept.shape == (spec.vocab_size,)
+        and kept.sum() == len(ids)
+        and not kept[ids].all()
+    ):
+        raise HeadError(
+            f"{where}: d2t and t2d name different tokens",
+            "Export it again with the map from its training.",
             "vocab_map",
         )
     return ids
@@ -151,7 +162,7 @@ def read_head(
             weights.setdefault(f"layers.{index}.input_layernorm.weight", twin)
     if "lm_head.weight" not in weights and target and spec.draft_vocab_size == spec.vocab_size:
         weights["lm_head.weight"] = target.lm_head
-    draft_ids = _draft_ids(weights.pop("d2t", None), spec, where)
+    draft_ids = _draft_ids(weights.pop("d2t", None), weights.pop("t2d", None), spec, where)
     network = outline(spec)
     shapes = {name: value.shape for name, value in network.state_dict().items()}
     _check(weights, shapes | ({EMBEDDING: network.embedding.shape} if EMBEDDING in weights else {}), where)

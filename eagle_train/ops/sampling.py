@@ -44,6 +44,20 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     return p / p.sum()
 
 
+def next_distribution(
+    logits: Tensor, sampling: Sampling, prompt: Sequence[int], reply: Sequence[int]
+) -> Tensor:
+    """As `distribution`, after the penalties."""
+    return distribution(_penalised(logits.float(), sampling, prompt, reply), sampling)
+
+
+def draw(weights: Tensor, generator: torch.Generator) -> int:
+    """An index, with a chance in proportion to its weight. `generator` is on the CPU."""
+    cumulative = weights.cpu().double().cumsum(0)
+    point = torch.rand((), dtype=torch.float64, generator=generator) * cumulative[-1]
+    return min(int(torch.searchsorted(cumulative, point, right=True)), len(cumulative) - 1)
+
+
 def pick(
     logits: Tensor,
     sampling: Sampling,
@@ -51,10 +65,7 @@ def pick(
     reply: Sequence[int],
     generator: torch.Generator,
 ) -> int:
-    """The next token after `prompt` and `reply`, from its [V] logits. `generator` is on the CPU."""
-    logits = _penalised(logits.float(), sampling, prompt, reply)
+    """The next token after `prompt` and `reply`, from its [V] logits."""
     if not sampling.temperature:
-        return int(logits.argmax())
-    cumulative = distribution(logits, sampling).cpu().double().cumsum(0)
-    point = torch.rand((), dtype=torch.float64, generator=generator) * cumulative[-1]
-    return min(int(torch.searchsorted(cumulative, point, right=True)), len(cumulative) - 1)
+        return int(_penalised(logits.float(), sampling, prompt, reply).argmax())
+    return draw(next_distribution(logits, sampling, prompt, reply), generator)

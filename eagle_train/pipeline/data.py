@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.pipeline.options import target_of
-from eagle_train.pipeline.run import Run
+from eagle_train.pipeline.run import Run, held_out_first
 from eagle_train.pipeline.session import Session
 from eagle_train.processes import release_memory
 from eagle_train.progress import log, track
 from eagle_train.records import Features, Request, Sample, Skip
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
-from eagle_train.teacher.interface import Needs
+from eagle_train.teacher.interface import Needs, Teacher
 from eagle_train.teacher.served.teacher import ServedTeacher
 
 PREFLIGHT_REQUESTS = 32
@@ -54,8 +54,17 @@ class DataStages:
 
     def _uncaptured(self) -> list[str]:
         run, failed = self.run, {skip.key for skip in self._skips}
-        keys = self._open_keys() if self.states else []
-        return [key for key in keys if key in run.journal and key not in run.store and key not in failed]
+        if not self.states or run.store.full or (run.streams and run.training_began):
+            return []
+        keys = {key for key in self._open_keys() if key in run.journal and key not in run.store} - failed
+        return [row.key for row in held_out_first(run.rows) if row.key in keys]
+
+    def _answers(self, teacher: Teacher, keys: set[str]) -> Iterator[Sample | Features | Skip]:
+        """Under a cap the held-out requests go first, so that their states are the ones kept."""
+        assert self.requests
+        held_out = {row.key for row in self.run.rows if row.split != "train" and self.run.streams}
+        for part in filter(None, (keys & held_out, keys - held_out)):
+            yield from teacher.generate(request for request in self.requests() if request.key in part)
 
     def complete(self) -> None:
         if (unanswered := self._unanswered()) or self._uncaptured():
@@ -78,12 +87,11 @@ class DataStages:
             run.state["capture"] = teacher.mode
             run.save()
             if unanswered and self.requests:
-                results = teacher.generate(
-                    request for request in self.requests() if request.key in unanswered
-                )
+                results = self._answers(teacher, unanswered)
                 self._keep(results, "Regenerating", len(unanswered), Sample)
             if keys := self._uncaptured():
-                self._keep(teacher.capture(map(run.journal.read, keys)), "Capturing", len(keys), Features)
+                samples = takewhile(lambda _: not run.store.full, map(run.journal.read, keys))
+                self._keep(teacher.capture(samples), "Capturing", len(keys), Features)
 
     def _keep(
         self, results: Iterator[Sample | Features | Skip], label: str, count: int, awaited: type
@@ -139,5 +147,6 @@ def data_summary(run: Run) -> dict[str, Any]:
         ),
         "capture": run.state.get("capture"),
         "captured": sum(row.key in run.store for row in run.rows),
+        "streamed": sum(row.key not in run.store and bool(run.sizes(row.key)) for row in run.rows),
         "stored_bytes": run.store.size(),
     }

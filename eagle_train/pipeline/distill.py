@@ -5,19 +5,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+from eagle_train.assess.report.scripts import script_of
 from eagle_train.errors import InputError
 from eagle_train.files import read_versioned
+from eagle_train.hub.upload import check_access
 from eagle_train.pipeline import finish
 from eagle_train.pipeline.capacity import refuse_what_cannot_fit
 from eagle_train.pipeline.data import DataStages, data_summary
 from eagle_train.pipeline.fit import steps_of
-from eagle_train.pipeline.launch import check_compute, trainer
+from eagle_train.pipeline.launch import check_compute, streams_from_a_launched_server, trainer
 from eagle_train.pipeline.options import Location, Locations, Options, listed
 from eagle_train.pipeline.prepare import prepare
+from eagle_train.pipeline.push import publish
 from eagle_train.pipeline.run import Row, Run, locked
 from eagle_train.pipeline.session import Session, settings_of
 from eagle_train.processes import release_memory
 from eagle_train.records import Request
+from eagle_train.teacher.served.managed import managed_server
 from eagle_train.traffic import Traffic, open_traffic
 
 Stage = Literal["regenerate", "capture", "train", "report"]
@@ -41,7 +45,10 @@ class _Requests:
         return (request for request, _ in self._tagged())
 
     def rows(self) -> list[Row]:
-        return [Row(r.key, r.conversation, r.split, r.weight, replay) for r, replay in self._tagged()]
+        return [
+            Row(r.key, r.conversation, r.split, r.weight, replay, r.source, script_of(r))
+            for r, replay in self._tagged()
+        ]
 
 
 def _run(
@@ -67,6 +74,8 @@ def _run(
     training = stage in ("train", "report")
     if training:
         check_compute(settings)
+    if stage == "report" and settings.hub.repo:
+        check_access(settings.hub)
 
     with ExitStack() as stack:
         if (fit := stack.enter_context(trainer(folder))) is None:
@@ -86,6 +95,9 @@ def _run(
         summary = sources[0].summary if sources else None
 
         if not (folder / "report.json").exists():
+            if training and streams_from_a_launched_server(settings):
+                url = managed_server(settings, session.target, session.head.aux_layers, folder)
+                session.use_server(stack.enter_context(url))
             DataStages(session, requests if sources else None, states=stage != "regenerate").complete()
         if not training:
             return {"run": str(folder), "traffic": summary, "data": data_summary(run)}
@@ -104,9 +116,12 @@ def _run(
                 "data": data_summary(run),
                 "training": finish.training_summary(session),
             }
-        if (folder / "report.json").exists():
-            return read_versioned(folder / "report.json", finish.REPORT_VERSION)
-        return finish.report(session, summary)
+        if not (folder / "report.json").exists():
+            finish.report(session, summary)
+        report = read_versioned(folder / "report.json", finish.REPORT_VERSION)
+        if settings.hub.repo:
+            report["hub"] = publish(folder / "head", settings, session.target, report["findings"])
+        return report
 
 
 def distill(

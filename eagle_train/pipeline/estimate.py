@@ -15,6 +15,7 @@ from eagle_train.head.spec import HeadSpec
 from eagle_train.ops.loss import chunk_rows
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Request, Skip, common_prefix
+from eagle_train.store.eight_bit import BLOCK
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tokenizer import TemplateError, Tokenizer
 from eagle_train.teacher.jobs import Job, Planner, Renderer
@@ -105,11 +106,18 @@ def _optimizer_floats(recipe: Recipe, spec: HeadSpec) -> int:
     return 3 * total if recipe.train.optimizer == "adamw" else 2 * total + output
 
 
-def data_bytes(workload: Workload, spec: HeadSpec) -> int:
+def aux_bytes(recipe: Recipe, spec: HeadSpec) -> int:
+    """Of one stored token."""
+    width = spec.aux_width
+    return width + 2 * width // math.gcd(width, BLOCK) if recipe.store.dtype == "int8" else 2 * width
+
+
+def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec) -> int:
     """The store and the journal."""
     rows = workload.distinct_prompt_tokens + workload.reply_tokens - workload.requests
     ids = 9 * (workload.prompt_tokens + workload.reply_tokens) + 1000 * workload.requests
-    return 2 * spec.aux_width * rows + (2 * spec.target_hidden_size + 12) * workload.reply_tokens + ids
+    states = aux_bytes(recipe, spec) * rows + (2 * spec.target_hidden_size + 12) * workload.reply_tokens
+    return int(min(states, recipe.store.half_cap)) + ids
 
 
 def weights_bytes(recipe: Recipe, spec: HeadSpec, target: TargetSpec) -> int:

@@ -1,133 +1,52 @@
 """`eval`: a head's acceptance on some traffic."""
 
-import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Iterable
 from dataclasses import asdict, replace
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
-import torch
-
-from eagle_train.assess import serving
-from eagle_train.assess.figures import acceptance_findings, figures
+from eagle_train.assess.gate import config_findings, weight_findings
+from eagle_train.assess.report.appraisal import DEEPEST, Reply
+from eagle_train.assess.report.scripts import script_of
 from eagle_train.errors import InputError
-from eagle_train.formats.folder import StoredHead, read_head
+from eagle_train.formats.folder import read_head
 from eagle_train.pipeline import splits
-from eagle_train.pipeline.options import Location, Locations, Options, listed, target_of
-from eagle_train.pipeline.run import Run
-from eagle_train.pipeline.session import fingerprints, settings_of
-from eagle_train.progress import track
-from eagle_train.recipe.model import Recipe
-from eagle_train.records import Features, Finding, Request, Sample, Skip
-from eagle_train.target.tensors import TargetTensors, read_tensors
-from eagle_train.teacher.choose import open_teacher
-from eagle_train.teacher.faults import watch_faults
-from eagle_train.teacher.interface import Teacher
-from eagle_train.teacher.served.teacher import NoStates, ServedTeacher
+from eagle_train.pipeline.evaluation import Evaluation, open_source
+from eagle_train.pipeline.options import Location, Locations, Options, listed
+from eagle_train.pipeline.reporting import write_report
+from eagle_train.progress import log
+from eagle_train.records import Request
+from eagle_train.target.repository import Repository
 from eagle_train.traffic import open_traffic
-from eagle_train.training.scoring import Scored, score, total
+
+Labels = dict[str, tuple[str, str, str]]
+"""Each request's conversation, source and script."""
 
 
-class Evaluation(ExitStack):
-    """States from the teacher are scored as they come, unrounded, and are not stored."""
+def _page(report: Location) -> Path:
+    page = Path(report).expanduser().resolve()
+    if page.suffix != ".html" or page.is_dir() or not os.access(page.parent, os.W_OK):
+        raise InputError(
+            f"Cannot write the report to {page}", "Give --report an .html file in a folder that exists."
+        )
+    return page
 
-    def __init__(self, recipe: Recipe, tensors: TargetTensors, stored: StoredHead) -> None:
-        super().__init__()
-        self.recipe, self.tensors, self.stored = recipe, tensors, stored
-        # A launched vLLM wants its GPUs empty.
-        on_gpu = torch.cuda.is_available() and (recipe.server.urls or not recipe.server.launch)
-        self.head = stored.build(tensors).to("cuda" if on_gpu else "cpu")
-        self.skipped: Counter[str] = Counter()
-        self.cut = 0
-        self.no_states: NoStates | None = None
 
-    @cached_property
-    def teacher(self) -> Teacher:
-        scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        opened = partial(open_teacher, self.recipe, self.tensors, self.stored.config.spec.aux_layers, scratch)
-        try:
-            return self.enter_context(opened("both"))
-        except NoStates as error:
-            # A server's own counters and its speed can be had without states.
-            teacher, self.no_states = self.enter_context(opened("replies")), error
-            if isinstance(teacher, ServedTeacher) and serving.serving(teacher):
-                return teacher
-            raise
-
-    def features(self, made: Iterable[Sample | Features | Skip], count: int) -> Iterator[Features]:
-        """The features among `made`, then those of its samples that came without."""
-        uncaptured: dict[str, Sample] = {}
-
-        def results() -> Iterator[Sample | Features | Skip]:
-            yield from watch_faults(iter(made), Sample)
-            if uncaptured:
-                yield from watch_faults(self.teacher.capture(list(uncaptured.values())), Features)
-
-        with track("Evaluating", count, "requests") as advance:
-            for result in results():
-                if isinstance(result, Sample):
-                    uncaptured[result.key] = result
-                    self.cut += result.cut
-                    continue
-                uncaptured.pop(result.key, None)
-                advance(1)
-                if isinstance(result, Skip):
-                    self.skipped[result.reason] += 1
-                else:
-                    yield result
-
-    def material(
-        self, keys: Sequence[str], requests: Iterable[Request], source: Run | None
-    ) -> Iterator[Sample | Features | Skip]:
-        """From the run where it has them, and else from the teacher."""
-        unanswered = set()
-        for key in keys:
-            if source and key in source.skipped:
-                yield Skip(key, source.skipped[key]["reason"])
-            elif source and key in source.journal:
-                yield source.journal.read(key)
-                if key in source.store and source.has_layers(self.stored.config.spec.aux_layers):
-                    yield source.store.read(key)
-            else:
-                unanswered.add(key)
-        if unanswered:
-            yield from self.teacher.generate(request for request in requests if request.key in unanswered)
-
-    def result(self, scores: list[Scored], k: int, findings: Sequence[Finding] = ()) -> dict[str, Any]:
-        if not scores:
-            reason = next(iter(self.skipped), "no reply has two tokens or more")
-            raise InputError(f"There is nothing to score: {reason}", "Check the traffic, and --max-tokens.")
-        found = [*acceptance_findings(scores, k, self.stored.config.trained_context), *findings]
-        return figures(scores, k) | {
-            "replies_cut": self.cut,
-            "skipped": dict(self.skipped),
-            "findings": [asdict(f) for f in found],
-        }
-
-    def serving_teacher(self) -> ServedTeacher | None:
-        """The teacher, if one of its servers serves a head."""
-        teacher = self.teacher if self.recipe.server.urls else None
-        return teacher if isinstance(teacher, ServedTeacher) and serving.serving(teacher) else None
-
-    def against_server(
-        self,
-        teacher: ServedTeacher,
-        requests: Sequence[Request],
-        watch: Callable[[Iterator[Features]], Iterator[Features]] = iter,
-    ) -> dict[str, Any]:
-        """The prediction for the very tokens that the server returned, at the server's own k."""
-        served = serving.send_traffic(teacher, requests)
-        speed, findings = serving.measure_speed(teacher, requests, self.recipe.eval.concurrency)
-        measured, k = {"server": served.counted.figures(), "speed": speed}, len(served.counted.accepted)
-        if self.no_states:
-            message = f"These are the server's counts, and nothing was predicted. {self.no_states.cause}."
-            findings.append(Finding("not_run", "info", message, self.no_states.fix))
-            return served.counted.figures() | measured | {"findings": [asdict(f) for f in findings]}
-        scores = score(self.head, watch(self.features(served.results, len(requests))), k)
-        return self.result(scores, k, serving.compare(served, total(scores, k)) + findings) | measured
+def _with_report(
+    page: Path, head: Location, evaluation: Evaluation, labels: Labels, result: dict[str, Any]
+) -> dict[str, Any]:
+    if not evaluation.scores:
+        log.warning("Without states nothing was scored, so no report is written.")
+        return result
+    stored, tensors = evaluation.stored, evaluation.tensors
+    checked = config_findings(head, stored.config.spec, tensors.spec) + weight_findings(stored, tensors)
+    result = result | {
+        "head": str(Repository.at(head)),
+        "findings": [*map(asdict, checked), *result["findings"]],
+    }
+    replies = [Reply(s, evaluation.tokens[s.key].tolist(), *labels[s.key]) for s in evaluation.scores]
+    return write_report(page, result, replies, evaluation.recipe, tensors.spec, stored.config.spec)
 
 
 def evaluate(
@@ -136,32 +55,30 @@ def evaluate(
     traffic: Locations = (),
     recipe: Location | None = None,
     from_run: Location | None = None,
+    report: Location | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Any]:
-    """Score every request in `traffic`. With only `from_run`, score that run's test split."""
-    source = None if from_run is None else Run.existing(from_run)
-    settings = settings_of(recipe, options, source, traffic)
+    """Score every request in `traffic`. With only `from_run`, score that run's test split.
+
+    `report` names an HTML file to write, and adds its figures to the result.
+    """
+    page = None if report is None else _page(report)
+    source, settings, tensors = open_source(recipe, options, from_run, traffic)
     if settings.server.urls and not listed(traffic):
         raise InputError("A run keeps no text to send to --server", "Pass --traffic too.")
-    if source:
-        source.check(
-            source.state["stages"]["replies"],
-            fingerprints(settings, ())["replies"],
-            "Use that value, or leave out --from.",
-        )
-    target = (source and source.target(settings)) or target_of(settings)
-    tensors, k = source.tensors(target) if source else read_tensors(target), settings.eval.k
 
-    with Evaluation(settings, tensors, read_head(head, tensors)) as evaluation:
+    with Evaluation(settings, tensors, read_head(head, tensors), depth=DEEPEST if page else 0) as evaluation:
         requests: Iterable[Request] = ()
         if source and not listed(traffic):
             keys = splits.keys(source, "test")
+            labels = {row.key: (row.conversation, row.source, row.script) for row in source.rows}
         else:
             found = evaluation.enter_context(open_traffic(listed(traffic), settings.traffic, hold_out=False))
-            if teacher := evaluation.serving_teacher():
-                return evaluation.against_server(
-                    teacher, [replace(r, logged_reply=None) for r in found.requests()]
-                )
-            keys, requests = [request.key for request in found.requests()], found.requests()
-        features = evaluation.features(evaluation.material(keys, requests, source), len(keys))
-        return evaluation.result(score(evaluation.head, features, k), k)
+            labels = {r.key: (r.conversation, r.source, script_of(r)) for r in found.requests()}
+            keys, requests = list(labels), found.requests()
+        if teacher := evaluation.serving_teacher():
+            result = evaluation.against_server(teacher, [replace(r, logged_reply=None) for r in requests])
+        else:
+            features = evaluation.features(evaluation.material(keys, requests, source), len(keys))
+            result = evaluation.measure(features, settings.eval.k)
+        return _with_report(page, head, evaluation, labels, result) if page else result

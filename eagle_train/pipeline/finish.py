@@ -4,20 +4,21 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from eagle_train.assess.figures import acceptance_findings, figures
+from eagle_train.assess.gate import config_findings, weight_findings
 from eagle_train.assess.lossless import check_lossless
+from eagle_train.assess.report.appraisal import DEEPEST, Reply
 from eagle_train.errors import EagleTrainError, InputError, failure_of
 from eagle_train.files import read_versioned, write_json
-from eagle_train.formats.engines import engine_findings
 from eagle_train.formats.folder import StoredHead, read_head
 from eagle_train.head.vocabulary import coverage
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.data import data_summary
 from eagle_train.pipeline.prepare import GROW_BELOW_COVERAGE, acceptance_length, measure
+from eagle_train.pipeline.reporting import write_report
 from eagle_train.pipeline.run import RUN_VERSION
 from eagle_train.pipeline.session import Session
 from eagle_train.records import Finding
 from eagle_train.target.model import TargetModel
-from eagle_train.teacher.commands import serve_command
 from eagle_train.training.checkpoints import Checkpoints
 from eagle_train.training.tracking import read_metrics
 
@@ -53,7 +54,7 @@ def _run_the_runtime(session: Session, head: StoredHead) -> tuple[dict[str, Any]
     if session.source:
         return {"status": "not run", "reason": "--from leaves the target alone; `verify` runs this check"}, []
     shortest = sorted(splits.items(run, "test"), key=lambda item: item.prompt_tokens)[:RUNTIME_PROMPTS]
-    prompts = [run.store.tokens(item.key)[: item.prompt_tokens].tolist() for item in shortest]
+    prompts = [run.journal.read(item.key).prompt for item in shortest]
     try:
         model = TargetModel(session.target, session.recipe.target, head.config.spec.aux_layers)
         return check_lossless(model, head.build(session.tensors), prompts, session.recipe.eval.k)
@@ -81,18 +82,19 @@ def training_summary(session: Session) -> dict[str, Any]:
     }
 
 
-def report(session: Session, traffic: dict[str, Any] | None) -> dict[str, Any]:
-    """Every figure is of the exported files, read back."""
+def report(session: Session, traffic: dict[str, Any] | None) -> None:
+    """Every figure and every check is of the exported files, read back."""
     run, k, folder = session.run, session.recipe.eval.k, session.run.folder / "head"
     head, training = read_head(folder, session.tensors), training_summary(session)
-    scores = measure(session, head, "test")
+    scores = measure(session, head, "test", depth=DEEPEST)
     covered = coverage(
         head.draft_ids, splits.token_counts(run, splits.items(run, "test"), session.target.vocab_size)
     )
     runtime, findings = _run_the_runtime(session, head)
-    findings += engine_findings(head.config.spec, session.target) + acceptance_findings(
-        scores, k, head.config.trained_context
+    findings += config_findings(folder, head.config.spec, session.target) + weight_findings(
+        head, session.tensors
     )
+    findings += acceptance_findings(scores, k, head.config.trained_context)
     if covered < GROW_BELOW_COVERAGE:
         fix = "Give more traffic, raise head.draft_vocab_size, or with --init set head.grow_vocab=true."
         findings.append(
@@ -112,7 +114,6 @@ def report(session: Session, traffic: dict[str, Any] | None) -> dict[str, Any]:
         "version": REPORT_VERSION,
         **figures(scores, k),
         "head": str(folder),
-        "target": str(session.target.repository),
         "aux_layers": list(head.config.spec.aux_layers),
         "draft_vocab_size": len(head.draft_ids),
         "vocab_coverage": covered,
@@ -121,9 +122,15 @@ def report(session: Session, traffic: dict[str, Any] | None) -> dict[str, Any]:
         "training": training,
         "runtime": runtime,
         "findings": [asdict(finding) for finding in findings],
-        "serve_command": serve_command(session.recipe, session.target, folder),
     }
     if splits.keys(run, "test", replay=True):
         result["replay_acceptance_length"] = acceptance_length(session, head, "test", replay=True)
+    rows = {row.key: row for row in run.rows}
+    replies = [
+        Reply(s, run.journal.read(s.key).tokens, (row := rows[s.key]).conversation, row.source, row.script)
+        for s in scores
+    ]
+    old = read_versioned(run.folder / "start.json", RUN_VERSION)["old_rounds"]
+    page = run.folder / "report.html"
+    result = write_report(page, result, replies, session.recipe, session.target, head.config.spec, old)
     write_json(run.folder / "report.json", result)
-    return result

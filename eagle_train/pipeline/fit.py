@@ -6,6 +6,7 @@ from eagle_train.ops.attention import tiled_attention
 from eagle_train.ops.select import attention_for
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.run import Run
+from eagle_train.pipeline.states import RunStates
 from eagle_train.training.engine import Engine
 from eagle_train.training.loop import Trainer
 from eagle_train.training.objective import Objective
@@ -33,6 +34,7 @@ def fit(run: Run, engine_kind: type[Engine] = Engine) -> None:
     engine = engine_kind(objective, recipe.train, recipe.compute)
     objective.kernel = attention_for(engine.device, head.fc.weight.dtype, head.stack[0].self_attn.shapes)
     run_id = digest([str(run.folder), (run.folder / "start.json").stat().st_mtime_ns])[:16]
-    Trainer(
-        engine, recipe, run.store, steps_of(run), splits.keys(run, "validation"), run.folder, run_id
-    ).run()
+    with RunStates(run, tensors, engine.ranks) as states:
+        Trainer(
+            engine, recipe, states, steps_of(run), splits.keys(run, "validation"), run.folder, run_id
+        ).run()

@@ -1,45 +1,89 @@
-"""`generate`: answer one prompt by speculative decoding."""
+"""`generate`: answer prompts by speculative decoding."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Unpack, get_args
 
 from eagle_train.errors import InputError
 from eagle_train.formats.folder import read_head
 from eagle_train.head.acceptance import Acceptance
 from eagle_train.pipeline.options import Location, Options, resolve, target_of
 from eagle_train.records import Request, Skip
-from eagle_train.runtime.speculate import speculate
+from eagle_train.runtime.drafts import Rule
+from eagle_train.runtime.speculate import Drafting, Generation, speculate
 from eagle_train.target.model import TargetModel
 from eagle_train.target.tensors import read_tensors
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.jobs import Job, Planner
 
+BATCH = 16
+LARGEST_TREE = 256
+
+
+def _check(how: Drafting, prompts: Sequence[str]) -> None:
+    if not prompts:
+        raise InputError("No prompt was given", "Pass --prompt TEXT.")
+    if how.rule not in get_args(Rule):
+        raise InputError(f"There is no rule {how.rule!r}", "Use greedy or probabilistic.")
+    if how.tree is not None and not 1 <= how.tree <= LARGEST_TREE:
+        raise InputError(f"A tree cannot have {how.tree} drafts", f"Give --tree from 1 to {LARGEST_TREE}.")
+    if how.tree and how.rule == "probabilistic":
+        raise InputError("The probabilistic rule is for a chain", "Leave out --tree or --rule.")
+
+
+def _generation(planner: Planner, index: int, prompt: str) -> Generation:
+    job = planner.plan(Request(str(index), "", [{"role": "user", "content": prompt}]))
+    if isinstance(job, Skip):
+        raise InputError(f"Prompt {index + 1} cannot be used: {job.reason}", "Give another.")
+    assert isinstance(job, Job)
+    return Generation(job.prompt, replace(job.sampling, max_tokens=job.max_tokens, seed=job.seed))
+
 
 def generate(
-    head: Location, *, prompt: str, recipe: Location | None = None, **options: Unpack[Options]
+    head: Location,
+    *,
+    prompt: str | Sequence[str],
+    tree: int | None = None,
+    rule: Rule = "greedy",
+    on_text: Callable[[int, str], None] | None = None,
+    recipe: Location | None = None,
+    **options: Unpack[Options],
 ) -> dict[str, Any]:
-    """The target's reply to `prompt` as a user's message, drafted by `head`."""
-    settings = resolve(recipe, options)
-    target, k = target_of(settings), settings.eval.k
+    """The target's `replies` to users' messages, drafted by `head`. `text` and `token_ids` are the first's.
+
+    `on_text` gets a prompt's index and each new piece of its reply, as the target accepts it.
+    """
+    settings, prompts = resolve(recipe, options), [prompt] if isinstance(prompt, str) else list(prompt)
+    _check(how := Drafting(settings.eval.k, tree, rule), prompts)
+    target = target_of(settings)
     tensors = read_tensors(target)
     stored = read_head(head, tensors)
     tokenizer = Tokenizer(target, settings.target.trust_remote_code)
-    request = Request("", "", [{"role": "user", "content": prompt}])
-    job = Planner(tokenizer, settings.generate, target, target.context).plan(request)
-    if isinstance(job, Skip):
-        raise InputError(f"The prompt cannot be used: {job.reason}", "Give another.")
-    assert isinstance(job, Job)
+    planner = Planner(tokenizer, settings.generate, target, target.context)
+    made = [_generation(planner, index, text) for index, text in enumerate(prompts)]
     model = TargetModel(target, settings.target, stored.config.spec.aux_layers)
-    made = speculate(
-        model,
-        stored.build(tensors).to(model.device, model.dtype),
-        job.prompt,
-        replace(job.sampling, max_tokens=job.max_tokens, seed=job.seed),
-        k,
-        lambda reply: tokenizer.ends_reply(reply, None),
-    )
-    return {
-        "text": tokenizer.decode(made.reply),
-        "token_ids": made.reply,
-        **Acceptance.of(made.rounds, k).figures(),
-    }
+    network, sent = stored.build(tensors).to(model.device, model.dtype), [0] * len(made)
+
+    def send(indices: range, *, whole: bool) -> None:
+        if on_text is None:
+            return
+        for index in indices:
+            text = tokenizer.decode(made[index].reply)
+            # A character can be split between tokens.
+            if piece := (text if whole else text.rstrip("\ufffd"))[sent[index] :]:
+                sent[index] += len(piece)
+                on_text(index, piece)
+
+    def run(indices: range) -> None:
+        batch = [made[index] for index in indices]
+        speculate(model, network, batch, how, ends, lambda: send(indices, whole=False))
+        send(indices, whole=True)
+
+    def ends(reply: list[int]) -> bool:
+        return tokenizer.ends_reply(reply, None)
+
+    for first in range(0, len(made), BATCH):
+        run(range(first, min(first + BATCH, len(made))))
+    replies = [{"text": tokenizer.decode(each.reply), "token_ids": each.reply} for each in made]
+    accepted = Acceptance.of((count for each in made for count in each.rounds), how.k)
+    return replies[0] | {"replies": replies} | accepted.figures()

@@ -48,8 +48,26 @@ def uses_deepspeed(recipe: Recipe) -> bool:
     )
 
 
+def streams_from_a_launched_server(recipe: Recipe) -> bool:
+    return recipe.store.max_gb is not None and recipe.server.launch and not recipe.server.urls
+
+
+def _check_server_beside_training(recipe: Recipe) -> None:
+    ours, theirs = (
+        set(env.get("CUDA_VISIBLE_DEVICES", "").split(",")) - {""} for env in (os.environ, recipe.server.env)
+    )
+    if launched() or (torch.cuda.is_available() and (not ours or not theirs or ours & theirs)):
+        raise InputError(
+            "Under store.max_gb the server runs beside training, so it needs GPUs of its own that every rank can reach",
+            "Start it yourself and pass --server. Or on one node, without a launcher, give this command and "
+            "server.env a different CUDA_VISIBLE_DEVICES each.",
+        )
+
+
 def check_compute(recipe: Recipe) -> None:
     """Refuse now what would fail only after the data is made."""
+    if streams_from_a_launched_server(recipe):
+        _check_server_beside_training(recipe)
     if not launched() and 0 < torch.cuda.device_count() < rank_count(recipe):
         raise InputError(
             f"--nproc is {rank_count(recipe)}, and this node has {torch.cuda.device_count()} GPUs",

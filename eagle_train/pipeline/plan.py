@@ -21,6 +21,7 @@ from eagle_train.pipeline.launch import rank_count
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Request, Sample
+from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tensors import read_tensors
 from eagle_train.teacher.choose import open_teacher
@@ -84,11 +85,11 @@ def plan(
     if listed(traffic):
         workload, spec = _size_up(listed(traffic), max(sample, 0), settings, target, spec)
     disk = estimate.weights_bytes(settings, spec, target) + (
-        estimate.data_bytes(workload, spec) if workload else 0
+        estimate.data_bytes(settings, workload, spec) if workload else 0
     )
     estimates: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in outline(spec).parameters()),
-        "bytes_per_token": 2 * (spec.aux_width + spec.target_hidden_size),
+        "bytes_per_token": estimate.aux_bytes(settings, spec) + 2 * spec.target_hidden_size,
         "disk_bytes": disk,
         "ranks": ranks,
         "memory_bytes_per_gpu": estimate.memory_bytes(settings, spec, workload, ranks, on_gpu=True),
@@ -111,6 +112,6 @@ def plan(
         "extraction_command": shell_line(
             *extraction_command(settings, target, spec.aux_layers, "/dev/shm/eagle-train-states")
         ),
-        "serve_command": serve_command(settings, target, folder / "head"),
+        "serve_command": serve_command(settings, target, Repository(str(folder / "head"))),
         "findings": [asdict(finding) for finding in findings],
     }

@@ -14,6 +14,7 @@ from eagle_train.head import vocabulary
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.run import RUN_VERSION
 from eagle_train.pipeline.session import Session
+from eagle_train.pipeline.states import RunStates
 from eagle_train.progress import log
 from eagle_train.records import Split
 from eagle_train.training.scoring import Scored, score, total
@@ -23,10 +24,16 @@ GROW_BELOW_COVERAGE = 0.98
 GROWTH_MAY_COST = 0.01
 
 
-def measure(session: Session, stored: StoredHead, split: Split, *, replay: bool = False) -> list[Scored]:
+def measure(
+    session: Session, stored: StoredHead, split: Split, *, replay: bool = False, depth: int = 0
+) -> list[Scored]:
     head = stored.build(session.tensors).to("cuda" if torch.cuda.is_available() else "cpu")
-    samples = map(session.run.store.read, splits.keys(session.run, split, replay=replay))
-    return score(head, samples, session.recipe.eval.k)
+    with RunStates(session.run, session.tensors) as states:
+        return score(
+            head,
+            states.read(splits.keys(session.run, split, replay=replay)),
+            max(depth, session.recipe.eval.k),
+        )
 
 
 def acceptance_length(session: Session, stored: StoredHead, split: Split, *, replay: bool = False) -> float:
@@ -57,6 +64,7 @@ def _grown(session: Session, old: StoredHead, counts: Tensor, before: float) -> 
 
 
 def _continued(session: Session, init: str, counts: Tensor) -> tuple[StoredHead, dict[str, Any]]:
+    """The head to start from, and what `start.json` records of the old one."""
     head, settings = read_head(init, session.tensors), session.recipe.head
     own_layers = head.config.spec.aux_layers == session.head.aux_layers
     head = replace(
@@ -64,10 +72,11 @@ def _continued(session: Session, init: str, counts: Tensor) -> tuple[StoredHead,
     )
     length = acceptance_length(session, head, "validation")
     coverage = vocabulary.coverage(head.draft_ids, counts)
+    tested, k = measure(session, head, "test"), session.recipe.eval.k
     facts: dict[str, Any] = {
         "on_its_own_layers": own_layers,
         "validation": length,
-        "test": acceptance_length(session, head, "test"),
+        "test": total(tested, k).length,
         "draft_vocab_size": len(head.draft_ids),
         "vocab_coverage": coverage,
     }
@@ -89,7 +98,8 @@ def _continued(session: Session, init: str, counts: Tensor) -> tuple[StoredHead,
         log.info(
             "With %d tokens, before training: %.3f.", len(head.draft_ids), facts["validation_after_growth"]
         )
-    return head, facts
+    rounds = {scored.key: scored.rounds(k) for scored in tested} if own_layers else None
+    return head, {"old_head": facts, "old_rounds": rounds}
 
 
 def prepare(session: Session) -> None:
@@ -105,11 +115,17 @@ def prepare(session: Session) -> None:
     counts = splits.token_counts(
         run, splits.items(run, "train") if init else members, session.target.vocab_size
     )
-    head, old = _continued(session, init, counts) if init else (_new(session, counts), None)
+    head, old = (
+        _continued(session, init, counts)
+        if init
+        else (_new(session, counts), {"old_head": None, "old_rounds": None})
+    )
     longest = max(item.prompt_tokens + item.supervised + 1 for item in members)
     if not init or (head.config.trained_context and session.recipe.train.epochs):
         head = replace(
             head, config=replace(head.config, trained_context=max(longest, head.config.trained_context or 0))
         )
+    if not init or session.recipe.train.epochs:
+        head = replace(head, config=replace(head.config, target_mark=session.tensors.mark))
     head.write(run.folder / "start")
-    write_json(run.folder / "start.json", {"version": RUN_VERSION, "old_head": old})
+    write_json(run.folder / "start.json", {"version": RUN_VERSION, **old}, indent=None)

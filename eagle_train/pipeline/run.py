@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from eagle_train.target.tensors import TargetTensors, read_tensors
 RUN_VERSION = 1
 TRAINING_OUTPUTS = (
     "report.json",
+    "report.html",
     "head",
     "outcome.json",
     "checkpoints",
@@ -43,6 +44,13 @@ class Row:
     split: Split
     weight: float
     replay: bool
+    source: str = field(compare=False)
+    script: str = field(compare=False)
+
+
+def held_out_first(rows: list[Row]) -> list[Row]:
+    """The order in which a capped store is filled: held-out states are read the most often."""
+    return sorted(rows, key=lambda row: row.split == "train")
 
 
 class Run:
@@ -78,9 +86,9 @@ class Run:
         return load_recipe(None, {}, self.state["recipe"])
 
     def reusable_recipe(self) -> dict[str, Any]:
-        """What `--from` inherits: all but what belongs to the machines on which the run was made."""
-        recipe = {section: keys for section, keys in self.state["recipe"].items() if section != "compute"}
-        return recipe | {"server": recipe["server"] | {"urls": []}}
+        """What `--from` inherits: not what belongs to the run's machines, nor anything that publishes."""
+        recipe = {name: keys for name, keys in self.state["recipe"].items() if name not in ("compute", "hub")}
+        return recipe | {"server": recipe["server"] | {"urls": []}, "eval": recipe["eval"] | {"samples": 0}}
 
     @cached_property
     def journal(self) -> Journal:
@@ -93,6 +101,20 @@ class Run:
     @property
     def training_began(self) -> bool:
         return (self.folder / "start.json").exists()
+
+    @property
+    def streams(self) -> bool:
+        """Under a disk cap, a reply needs no stored states."""
+        return self.state["recipe"].get("store", {}).get("max_gb") is not None
+
+    def sizes(self, key: str) -> tuple[int, int] | None:
+        """The prompt's and the reply's length, for a sample that can be trained on."""
+        if key in self.skipped:
+            return None
+        if record := self.store.records.get(key):
+            return record.prompt_length, record.length - record.prompt_length
+        entry = self.journal.entries.get(key) if self.streams else None
+        return (entry.prompt_tokens, entry.reply_tokens) if entry else None
 
     def has_layers(self, aux_layers: tuple[int, ...]) -> bool:
         return self.store.fingerprint.get("head.aux_layers") == list(aux_layers)
@@ -147,7 +169,7 @@ class Run:
         """Keep the head and its report under `earlier/`, and clear the way for training on other data."""
         kept = self.folder / "earlier" / str(len(list(self.folder.glob("earlier/*"))) + 1)
         for name in TRAINING_OUTPUTS:
-            if name in ("head", "report.json") and (self.folder / name).exists():
+            if name in ("head", "report.json", "report.html") and (self.folder / name).exists():
                 kept.mkdir(parents=True, exist_ok=True)
                 (self.folder / name).rename(kept / name)
             remove(self.folder / name)

@@ -1,5 +1,6 @@
 """Open a run for a recipe: check that its stored work matches, and take over another run's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from eagle_train.errors import InputError
 from eagle_train.head.spec import HeadSpec
 from eagle_train.pipeline.design import design_head
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
-from eagle_train.pipeline.run import Row, Run
+from eagle_train.pipeline.run import Row, Run, held_out_first
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
@@ -24,22 +25,23 @@ def _pinned(recipe: Recipe, source: Run | None) -> Recipe:
     # The target of `--from` need not exist any more.
     same = model is None or known in (model, str(Path(model).expanduser().resolve()))
     model = known if same else str(Repository.at(model or ""))
-    return recipe.model_copy(
-        update={
-            "target": recipe.target.model_copy(update={"model": model}),
-            "head": recipe.head.model_copy(update={"init": init and str(Repository.at(init))}),
-        }
-    )
+    return recipe.changed(target={"model": model}, head={"init": init and str(Repository.at(init))})
 
 
-def settings_of(recipe: Location | None, options: Options, source: Run | None, traffic: Locations) -> Recipe:
+def settings_of(
+    recipe: Location | None,
+    options: Options,
+    source: Run | None,
+    traffic: Locations,
+    under: Mapping[str, Any] | None = None,
+) -> Recipe:
     """Without a recipe, `--from` passes on its own, less what the new arguments replace."""
     base = source.reusable_recipe() if source else {}
     if options.get("init"):
         base.pop("head", None)
     if source and listed(traffic):
         base["traffic"] = base["traffic"] | {"limit": None}
-    return _pinned(resolve(recipe, options, base), source)
+    return _pinned(resolve(recipe, options, base, under), source)
 
 
 def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[str, Any]]:
@@ -50,7 +52,7 @@ def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[
     del training["traffic.limit"]
     return {
         "replies": replies,
-        "features": replies | {"head.aux_layers": list(aux_layers)},
+        "features": replies | {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype},
         "training": training,
     }
 
@@ -75,6 +77,11 @@ class Session:
             run.check(stages["replies"], wanted["replies"], "Use that value, or a new --out.")
         if len(run.store):
             run.check(run.store.fingerprint, wanted["features"], f"{reuse} replies.")
+        if len(run.store) and run.store.size() > recipe.store.half_cap:
+            raise InputError(
+                f"{run.folder} holds {run.store.size() / 1e9:,.3g} GB of states, over half of store.max_gb",
+                f"Raise it, or delete {run.store.folder} and keep the replies.",
+            )
         if run.training_began:
             run.check(stages["training"], wanted["training"], f"{reuse} replies and states.")
         if source:
@@ -142,10 +149,16 @@ class Session:
             run.keep_target(origin)
         run.state["stages"] = self.fingerprints
         run.save()
-        run.store.begin(self.fingerprints["features"])
+        run.store.begin(self.fingerprints["features"], self.recipe.store.half_cap)
         if source:
             self._borrow(source)
             run.save()
+
+    def use_server(self, url: str) -> None:
+        """For the rest of this attempt. The ranks read the recipe from the run folder."""
+        self.recipe = self.recipe.changed(server={"urls": [url]})
+        self.run.state["recipe"] = self.recipe.model_dump(mode="json")
+        self.run.save()
 
     def _borrow(self, source: Run) -> None:
         run = self.run
@@ -159,7 +172,7 @@ class Session:
         if not source.has_layers(self.head.aux_layers):
             log.info("%s has no states for these aux layers, so only its replies are reused.", source.folder)
         elif any(row.key in source.store and row.key not in run.store for row in run.rows):
-            run.store.borrow(source.store)
+            run.store.borrow(source.store, [row.key for row in held_out_first(run.rows)])
             run.state.setdefault("capture", source.state.get("capture"))
         if returned := self.forgotten & set(run.store.records):
             run.store.remove(returned)

@@ -14,11 +14,11 @@ from eagle_train.training.schedule import Item
 
 def items(run: Run, split: Split, *, replay: bool = False) -> list[Item]:
     """A reply of one token has nothing to draft."""
-    rows = (row for row in run.rows if (row.split, row.replay) == (split, replay) and row.key in run.store)
-    records = ((row, run.store.records[row.key]) for row in rows if row.key not in run.skipped)
+    rows = (row for row in run.rows if (row.split, row.replay) == (split, replay))
     found = (
-        Item(row.key, row.conversation, r.prompt_length, r.length - r.prompt_length - 1, row.weight)
-        for row, r in records
+        Item(row.key, row.conversation, sizes[0], sizes[1] - 1, row.weight)
+        for row in rows
+        if (sizes := run.sizes(row.key))
     )
     return [item for item in found if item.supervised > 0]
 
@@ -41,6 +41,6 @@ def token_counts(run: Run, members: Iterable[Item], vocab_size: int) -> Tensor:
     """[V] how often each token is one to draft."""
     counts = torch.zeros(vocab_size, dtype=torch.long)
     for item in members:
-        reply = run.store.tokens(item.key)[item.prompt_tokens + 1 :]
+        reply = torch.tensor(run.journal.read(item.key).reply[1:])
         counts.index_add_(0, reply, torch.ones_like(reply))
     return counts

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, Unpack
 
+from eagle_train.assess.gate import config_findings, weight_findings
 from eagle_train.assess.lossless import check_lossless, lossless_findings
 from eagle_train.errors import HeadError, InputError
-from eagle_train.formats.config import read_head_config, served_aux_findings
-from eagle_train.formats.engines import engine_findings
+from eagle_train.formats.config import read_head_config
 from eagle_train.formats.folder import StoredHead, read_head
-from eagle_train.pipeline.evaluate import Evaluation
+from eagle_train.pipeline.evaluation import Evaluation
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.recipe.load import shipped
 from eagle_train.recipe.model import Recipe
@@ -91,6 +91,7 @@ def verify(
     *,
     config_only: bool = False,
     max_model_len: int | None = None,
+    draft_max_model_len: int | None = None,
     traffic: Locations = (),
     recipe: Location | None = None,
     **options: Unpack[Options],
@@ -104,19 +105,10 @@ def verify(
     try:
         config = read_head_config(head, target)
         spec = config.spec
-        findings += served_aux_findings(head, spec, target)
         if not config_only:
             tensors = read_tensors(target)
             stored = read_head(head, tensors, config)
-            if stored.own_embedding is not None and spec.hidden_size == target.hidden_size:
-                message = (
-                    "The head holds an embedding that is not the target's. vLLM uses it; SGLang does not."
-                )
-                findings.append(
-                    Finding(
-                        "embedding", "warning", message, "Remove it, unless the head was trained with it."
-                    )
-                )
+            findings += weight_findings(stored, tensors)
             with open_traffic(
                 listed(traffic) or [str(shipped("data"))], settings.traffic, hold_out=False
             ) as found:
@@ -132,9 +124,7 @@ def verify(
         findings.append(Finding(error.code, "error", f"{error.cause}.", error.fix))
     if spec:
         served_context = max_model_len or result.get("max_model_len")
-        for finding in engine_findings(spec, target, served_context):
-            certain = finding.code == "context_too_short" and served_context
-            findings.append(replace(finding, severity="error") if certain else finding)
+        findings = config_findings(head, spec, target, served_context, draft_max_model_len) + findings
     return result | {
         "ok": all(f.severity != "error" for f in findings),
         "findings": [asdict(f) for f in findings],

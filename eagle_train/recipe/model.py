@@ -1,5 +1,6 @@
 """What a recipe may say."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, field_validator
@@ -66,6 +67,18 @@ class ServerSettings(Section):
     """More vLLM flags, for a launched server and for the printed commands."""
     env: dict[str, str] = {}
     """More environment variables, for the same."""
+
+
+class StoreSettings(Section):
+    max_gb: float | None = Field(None, gt=0)
+    """A cap on the states on disk, half of it for the servers' files. States that do not fit are streamed."""
+    dtype: Literal["bfloat16", "int8"] = "bfloat16"
+    """For the aux states. `int8` takes 53% of the space."""
+
+    @property
+    def half_cap(self) -> float:
+        """In bytes: the store's share, and the servers'."""
+        return math.inf if self.max_gb is None else self.max_gb * 1e9 / 2
 
 
 class HeadSettings(Section):
@@ -159,6 +172,8 @@ class EvalSettings(Section):
     """Drafts in a round (`-k`)."""
     concurrency: list[Count] = [1, 4, 32]
     """The loads at which a server that serves the head is timed."""
+    samples: int = Field(0, ge=0, le=100)
+    """Replies to show in the HTML report, marked by accepted token. They are traffic, so none by default."""
 
 
 class TrackingSettings(Section):
@@ -168,17 +183,36 @@ class TrackingSettings(Section):
     """Write TensorBoard events to `RUN/tensorboard`."""
 
 
+class HubSettings(Section):
+    repo: str | None = None
+    """Have `distill` push the head to this `OWNER/NAME`, with an optional `@branch`."""
+    public: bool = False
+    """Allow a public repository (`--public`)."""
+    license: str | None = Field(None, pattern=r"^[\w.+-]+$")
+    """The card's licence id. By default the target's, if the Hub has one."""
+    base_model: str | None = Field(None, pattern=r"^[\w.-]+(/[\w.-]+)?$")
+    """The target's Hub id, for the card, where `target.model` is a folder."""
+
+
 class Recipe(Section):
     version: Literal[1] = 1
     target: TargetSettings = TargetSettings()
     traffic: TrafficSettings = TrafficSettings()
     generate: GenerateSettings = GenerateSettings()
     server: ServerSettings = ServerSettings()
+    store: StoreSettings = StoreSettings()
     head: HeadSettings = HeadSettings()
     train: TrainSettings = TrainSettings()
     compute: ComputeSettings = ComputeSettings()
     eval: EvalSettings = EvalSettings()
     tracking: TrackingSettings = TrackingSettings()
+    hub: HubSettings = HubSettings()
+
+    def changed(self, **sections: dict[str, Any]) -> "Recipe":
+        """A copy with other values for some keys of some sections."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        )
 
     def flat(self, *sections: str) -> dict[str, Any]:
         """The settings of some sections, by dotted key."""

@@ -1,11 +1,12 @@
-"""The feature store: the target's states in bfloat16, once for each distinct prefix.
+"""The feature store: the target's states, once for each distinct prefix.
 
 A finished sample is written at once as a small file, so a kill loses nothing. Small files are merged into
 shards as they add up.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from torch import Tensor
 
 from eagle_train.files import digest, link_or_copy, read_versioned, write_json
 from eagle_train.progress import log
-from eagle_train.records import Features, common_prefix
+from eagle_train.records import Features, Rows, common_prefix
+from eagle_train.store.eight_bit import EightBitRows, to_eight_bits
 from eagle_train.store.shards import Item, Record, Shards, write_shard
 
 STORE_VERSION = 1
 SHARD_BYTES = 128 << 20
+HEADER_BYTES = 2048
+"""More than one sample's share of a file's header."""
 
 
 class FeatureStore:
@@ -31,16 +35,19 @@ class FeatureStore:
         self._branches: dict[tuple[str | None, int, int], Record] = {}
         self._shards = Shards()
         self._loose: dict[Path, int] = {}
+        self._room = math.inf
+        self.full = False
         self.fingerprint: dict[str, Any] = {}
         if (folder / "manifest.json").exists():
             self.fingerprint = read_versioned(folder / "manifest.json", STORE_VERSION)["fingerprint"]
             self._scan()
 
-    def begin(self, fingerprint: Mapping[str, Any]) -> None:
+    def begin(self, fingerprint: Mapping[str, Any], most_bytes: float = math.inf) -> None:
         """Record what makes the states. The caller has checked it against any that are here."""
         self.folder.mkdir(exist_ok=True)
         self.fingerprint = dict(fingerprint)
         write_json(self.folder / "manifest.json", {"version": STORE_VERSION, "fingerprint": self.fingerprint})
+        self._room = most_bytes - self.size()
 
     def _scan(self) -> None:
         for index in (self.records, self._paths, self._by_content, self._branches, self._loose):
@@ -86,19 +93,30 @@ class FeatureStore:
     def tokens(self, key: str) -> Tensor:
         return self._tensor(self.records[key], "tokens").long()
 
+    def _aux(self, record: Record, rows: int) -> Rows:
+        values = self._tensor(record, "aux")[:rows]
+        scaled = "aux_scale" in record.fields
+        return EightBitRows(values, self._tensor(record, "aux_scale")[:rows]) if scaled else values
+
+    def rounded(self, aux: Tensor) -> Tensor | EightBitRows:
+        """Aux states as this store keeps them."""
+        return to_eight_bits(aux) if self.fingerprint.get("store.dtype") == "int8" else aux.bfloat16()
+
     def read(self, key: str) -> Features:
         """The states are views of the mapped files: they cost nothing until they are used."""
         record = owner = self.records[key]
         pieces, stop = [], record.length - 1
         while True:
             if owner.shared < stop:
-                pieces.append(self._tensor(owner, "aux")[: stop - owner.shared])
+                pieces.append(self._aux(owner, stop - owner.shared))
                 stop = owner.shared
             if owner.parent is None:
                 break
             owner = self._by_content[owner.parent]
         teacher = {
-            name: self._tensor(record, name) for name in record.fields if name not in ("tokens", "aux")
+            name: self._tensor(record, name)
+            for name in record.fields
+            if name not in ("tokens", "aux", "aux_scale")
         }
         teacher["top_ids"] = teacher["top_ids"].long()
         return Features(key, self.tokens(key), record.prompt_length, tuple(reversed(pieces)), **teacher)
@@ -111,9 +129,10 @@ class FeatureStore:
         fed, parent, shared = features.tokens[:-1], None, 0
         while shared < len(fed) and (child := self._branches.get((parent, shared, int(fed[shared])))):
             parent, shared = child.content, common_prefix(fed, self.tokens(child.key)[:-1])
+        aux = self.rounded(torch.cat(features.aux_rows(shared, len(fed))))
         tensors = {
             "tokens": features.tokens.int(),
-            "aux": torch.cat(features.aux_rows(shared, len(fed))).bfloat16(),
+            **({"aux": aux} if isinstance(aux, Tensor) else {"aux": aux.values, "aux_scale": aux.scales}),
             "top_ids": features.top_ids.int(),
             "top_logprobs": features.top_logprobs.float(),
         }
@@ -133,20 +152,28 @@ class FeatureStore:
         return record, tensors
 
     def add(self, features: Features) -> None:
+        """From the first sample that does not fit under the cap, the store is `full` and takes no more."""
+        if self.full:
+            return
         record, tensors = self._item(features)
-        size = sum(tensor.nbytes for tensor in tensors.values())
+        size = HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())
+        if size > self._room:
+            self.full = True
+            return
         alone = size >= SHARD_BYTES // 4
         path = write_shard(self.folder, "shard" if alone else "loose", [(record, tensors)], sync=alone)
         self._note(record, path)
+        self._room -= (size := path.stat().st_size)
         if not alone:
             self._loose[path] = size
         if sum(self._loose.values()) >= SHARD_BYTES:
             self.merge()
 
     def merge(self) -> None:
-        """Gather the small files into one shard."""
-        self._rewrite(list(self._loose))
-        self._loose.clear()
+        """Gather the small files into one shard, if there is room for both at once."""
+        if sum(self._loose.values()) <= self._room:
+            self._rewrite(list(self._loose))
+            self._loose.clear()
 
     def _rewrite(self, paths: list[Path]) -> None:
         """Replace files by one that holds those of their samples that are still in use."""
@@ -163,6 +190,7 @@ class FeatureStore:
 
     def remove(self, keys: Collection[str]) -> None:
         """Erase samples. Others that borrowed a prefix from them get their own copy of it first."""
+        self._room, self.full, room = math.inf, False, self._room + self.size()
         lost = {self.records[key].content for key in keys if key in self}
         heirs = [
             self.read(key)
@@ -190,14 +218,22 @@ class FeatureStore:
             if affected:
                 self._rewrite([path])
         self._scan()
+        self._room = room - self.size()
 
     def _rooted(self, record: Record | None) -> bool:
         while record is not None and record.parent is not None:
             record = self._by_content.get(record.parent)
         return record is not None
 
-    def borrow(self, other: "FeatureStore") -> None:
-        """Take on another store's samples, by hard links where the file system has them."""
+    def borrow(self, other: "FeatureStore", keys: Iterable[str]) -> None:
+        """Take on another store's files by hard links, or where those would not suit, copy `keys`."""
+        if self._room < math.inf or other.fingerprint.get("store.dtype") != self.fingerprint.get(
+            "store.dtype"
+        ):
+            for key in keys:
+                if key in other and key not in self and not self.full:
+                    self.add(other.read(key))
+            return
         for path in other.folder.glob("[!.]*.safetensors"):
             if not (self.folder / path.name).exists():
                 link_or_copy(path, self.folder / path.name)

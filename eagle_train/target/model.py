@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
+from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -110,13 +111,19 @@ class TargetModel:
         kinds = {type(layer) for layer in DynamicCache(config=self.model.config).layers}
         self.plain_cache = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
         """Each layer keeps only keys and values, so that its cache can be cut and batched."""
+        text = self.model.config.get_text_config()
+        window = getattr(text, "sliding_window", None)
+        named = getattr(text, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+        self.windows = {kind: window if kind == "sliding_attention" else None for kind in named}
+        """How far back each kind of layer sees."""
+        self.takes_masks = self.plain_cache and set(named) <= {"full_attention", "sliding_attention"}
 
     def new_cache(self) -> Any:
         """Sliding layers keep all their keys here, so that they can be rewound. The mask still hides them."""
         return DynamicCache() if self.plain_cache else DynamicCache(config=self.model.config)
 
     @torch.no_grad()
-    def run(self, tokens: Tensor, cache: Any, logits: int = 1, **inputs: Tensor) -> States:
+    def run(self, tokens: Tensor, cache: Any, logits: int = 1, **inputs: Any) -> States:
         """Feed tokens [batch, length]. The states' rows are flattened in that order."""
         out = self.model(
             input_ids=tokens.to(self.device),
@@ -124,7 +131,7 @@ class TargetModel:
             output_hidden_states=True,
             logits_to_keep=logits,
             **{self._cache_argument: cache},
-            **{name: value.to(self.device) for name, value in inputs.items()},
+            **send_to_device(inputs, self.device),
         )
         layers = out.hidden_states
         aux = torch.cat([layers[index].to(self.device) for index in self.aux_layers], -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from eagle_train.errors import InputError
+from eagle_train.files import digest
 from eagle_train.ops.linear import linear
 from eagle_train.target.dequantize import read_matrix
 from eagle_train.target.repository import Repository
@@ -42,6 +43,11 @@ class TargetTensors:
     @property
     def norm(self) -> Tensor:
         return self.stored_norm.float() + self.spec.norm_offset
+
+    @property
+    def mark(self) -> str:
+        """Tells checkpoints of one shape apart. Quantizing leaves the final norm, and so the mark, as it is."""
+        return digest(self.stored_norm.bfloat16().tolist())[:16]
 
     def normed(self, residual: Tensor) -> Tensor:
         return rms_norm(residual.float(), self.norm.shape, self.norm, self.spec.rms_norm_eps)

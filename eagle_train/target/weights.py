@@ -30,6 +30,15 @@ class Checkpoint(Mapping[str, Tensor]):
             f"{self.repository} has no weights", f"It needs {' or '.join(FILE_NAMES)}, or an index of shards."
         )
 
+    def files(self) -> list[str]:
+        """The shards, and their index if there is one."""
+        indices = (f"{name}.index.json" for name in FILE_NAMES)
+        shards = sorted(set(self._files.values()))
+        return (
+            shards
+            + [index for index in indices if shards != [index[:-11]] and self.repository.find(index)][:1]
+        )
+
     def _shard(self, name: str) -> Any:
         if name not in self._open:
             self._open[name] = _open(self.repository.require(name))

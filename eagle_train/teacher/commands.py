@@ -3,9 +3,11 @@
 import json
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from eagle_train.recipe.model import Recipe
+from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 
 CONNECTOR_FOLDER = Path(__file__).parent / "plugin"
@@ -28,11 +30,33 @@ def shell_line(environment: Mapping[str, str], arguments: Sequence[str]) -> str:
     return shlex.join(["env", *assignments, *arguments] if assignments else arguments)
 
 
-def serve_command(recipe: Recipe, target: TargetSpec, head: Path | str) -> str:
-    speculation = {"method": "eagle3", "model": str(head), "num_speculative_tokens": recipe.eval.k}
+def serve_command(recipe: Recipe, target: TargetSpec, head: Repository) -> str:
+    speculation = {"method": "eagle3", "model": head.name, "num_speculative_tokens": recipe.eval.k}
+    speculation |= {"revision": head.revision} if head.revision else {}
     return shell_line(
         recipe.server.env, [*base_arguments(recipe, target), "--speculative-config", json.dumps(speculation)]
     )
+
+
+def sglang_command(recipe: Recipe, target: TargetSpec, head: Repository, window: int | None) -> str:
+    """One chain of k drafts, as in vLLM. Of the recipe's vLLM flags, only two have a twin here."""
+    k, given = recipe.eval.k, recipe.server.args
+    flags = {
+        "--model-path": target.repository.name,
+        "--revision": target.repository.revision,
+        "--json-model-override-args": target.overrides and json.dumps(target.overrides),
+        "--tp-size": dict(pairwise(given)).get("--tensor-parallel-size"),
+        "--speculative-algorithm": "EAGLE3",
+        "--speculative-draft-model-path": head.name,
+        "--speculative-draft-model-revision": head.revision,
+        "--speculative-num-steps": k,
+        "--speculative-eagle-topk": 1,
+        "--speculative-num-draft-tokens": k + 1,
+        "--speculative-draft-window-size": window,
+    }
+    arguments = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+    trust = recipe.target.trust_remote_code or "--trust-remote-code" in given
+    return shlex.join(["python", "-m", "sglang.launch_server", *arguments, *["--trust-remote-code"] * trust])
 
 
 def extraction_command(

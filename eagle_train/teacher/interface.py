@@ -26,7 +26,7 @@ class Teacher(Protocol):
 
 
 def finite(features: Features) -> bool:
-    tensors = [*features.aux, features.final, features.log_norm]
+    tensors = [*features.aux_rows(0, len(features.tokens)), features.final, features.log_norm]
     return all(bool(tensor.isfinite().all()) for tensor in tensors if tensor is not None)
 
 

@@ -1,17 +1,27 @@
-"""Read and pack this rank's samples, ahead of the loop."""
+"""Fetch and pack this rank's samples, ahead of the loop."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import torch
 
 from eagle_train.head.spec import HeadSpec
 from eagle_train.records import Features
-from eagle_train.store.features import FeatureStore
 from eagle_train.training.engine import Engine, MicroBatch
 from eagle_train.training.packing import pack
 from eagle_train.training.schedule import Item, share
+
+
+class StateSource(Protocol):
+    ahead: int
+    """How many micro-batches to prepare while one is trained on."""
+
+    def start(self, keys: Sequence[str]) -> Callable[[], list[Features]]:
+        """Quick. The function that it returns does the slow part, in another thread."""
+
+    def read(self, keys: Sequence[str]) -> Iterator[Features]: ...
 
 
 def _filler(spec: HeadSpec) -> Features:
@@ -21,24 +31,23 @@ def _filler(spec: HeadSpec) -> Features:
 
 
 def load_batches(
-    store: FeatureStore, steps: Sequence[list[Item]], engine: Engine, micro_batch_tokens: int
-) -> Iterator[MicroBatch]:
-    """This rank's micro-batches, step after step. Two are in memory at a time, as a step may not fit."""
+    source: StateSource, steps: Sequence[list[Item]], engine: Engine, micro_batch_tokens: int
+) -> Generator[MicroBatch, None, None]:
+    """This rank's micro-batches, step after step. Only a few are in memory, as a whole step may not fit."""
 
-    def assemble(samples: list[Features], scale: float, last: bool) -> MicroBatch:
+    def assemble(fetch: Callable[[], list[Features]], scale: float, last: bool) -> MicroBatch:
+        samples = fetch()
         batch = pack(samples or [_filler(engine.objective.head.spec)]).to(engine.device)
         return MicroBatch(batch, scale * bool(samples), last)
 
-    # Reading only maps files. The thread's packing is what touches the disk.
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(source.ahead) as threads:
         ahead: deque[Future[MicroBatch]] = deque()
         for step in steps:
-            store.release()
             own = share(step, engine.ranks, micro_batch_tokens)[engine.rank]
             scale = 1 / sum(item.supervised for item in step)
             for number, items in enumerate(own, 1):
-                samples = [store.read(item.key) for item in items]
-                ahead.append(thread.submit(assemble, samples, scale, number == len(own)))
-                if len(ahead) > 1:
+                fetch = source.start([item.key for item in items])
+                ahead.append(threads.submit(assemble, fetch, scale, number == len(own)))
+                if len(ahead) > source.ahead:
                     yield ahead.popleft().result()
         yield from (future.result() for future in ahead)

@@ -16,10 +16,9 @@ from eagle_train.errors import EagleTrainError
 from eagle_train.head.acceptance import Acceptance
 from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
-from eagle_train.store.features import FeatureStore
 from eagle_train.training.checkpoints import Checkpoints, Saved
 from eagle_train.training.engine import Engine, MicroBatch
-from eagle_train.training.loader import load_batches
+from eagle_train.training.loader import StateSource, load_batches
 from eagle_train.training.optimizer import peak_rate
 from eagle_train.training.schedule import Item, rate_factor
 from eagle_train.training.scoring import score, total
@@ -55,7 +54,7 @@ def _memory_gb(device: torch.device) -> float:
 class Trainer:
     engine: Engine
     recipe: Recipe
-    store: FeatureStore
+    states: StateSource
     steps: Sequence[list[Item]]
     validation: Sequence[str]
     folder: Path
@@ -71,7 +70,7 @@ class Trainer:
         done, count = self._resume(), len(self.steps)
         interval = self.recipe.train.eval_every or math.ceil(count / VALIDATIONS)
         batches = load_batches(
-            self.store, self.steps[done:], self.engine, self.recipe.compute.micro_batch_tokens
+            self.states, self.steps[done:], self.engine, self.recipe.compute.micro_batch_tokens
         )
         tracking = (
             closing(Tracker(self.folder, self.recipe, self.run_id, done))
@@ -79,6 +78,7 @@ class Trainer:
             else nullcontext()
         )
         with (
+            closing(batches),
             _stop_requests() as stops,
             tracking as tracker,
             track("Training", count, "steps", done) as advance,
@@ -143,7 +143,7 @@ class Trainer:
 
     def _validate(self) -> float:
         engine, k = self.engine, self.recipe.eval.k
-        samples = map(self.store.read, self.validation[engine.rank :: engine.ranks])
+        samples = self.states.read(self.validation[engine.rank :: engine.ranks])
         own = total(score(engine.objective.head, samples, k, engine.objective.kernel), k)
         rounds, *accepted = engine.sum(torch.tensor([own.rounds, *own.accepted])).tolist()
         return Acceptance(rounds, tuple(accepted)).length

@@ -24,12 +24,17 @@ BATCH_TOKENS = 4096
 class Scored:
     key: str
     prompt_tokens: int
-    rounds: list[int]
-    """The drafts accepted in each round."""
+    runs: list[int]
+    """After each reply token, how many drafts in a row would be right, up to the depth that was scored."""
+    first_drafts: list[int]
+
+    def rounds(self, k: int) -> list[int]:
+        """The drafts accepted in each round."""
+        return play_rounds([min(run, k) for run in self.runs])
 
 
 def total(scores: Iterable[Scored], k: int) -> Acceptance:
-    return Acceptance.of((count for scored in scores for count in scored.rounds), k)
+    return Acceptance.of((count for scored in scores for count in scored.rounds(k)), k)
 
 
 def _batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
@@ -58,11 +63,12 @@ def score(
             head.lm_head(chunk).argmax(-1) for chunk in states.split(chunk_rows(len(head.draft_ids), device))
         ]
         labels = torch.stack([batch.labels.roll(-step) for step in range(k)])
-        right = (head.draft_ids[torch.cat(rows)].view(k, -1) == labels) & has_label(batch, k)
-        runs = right.long().cumprod(0).sum(0).cpu().split(batch.lengths)
+        drafts = head.draft_ids[torch.cat(rows)].view(k, -1)
+        runs = ((drafts == labels) & has_label(batch, k)).long().cumprod(0).sum(0)
+        by_sample = (x.cpu().split(batch.lengths) for x in (runs, drafts[0]))
         prompts = {member.key: member.prompt_length for member in members}
         scores += [
-            Scored(key, prompts[key], play_rounds(run.tolist()))
-            for key, run in zip(batch.keys, runs, strict=True)
+            Scored(key, prompts[key], run.tolist(), first.tolist())
+            for key, run, first in zip(batch.keys, *by_sample, strict=True)
         ]
     return scores

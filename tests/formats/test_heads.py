@@ -205,6 +205,7 @@ def test_other_drafts_are_named(tmp_path, target, config, named):
         ({}, without("d2t"), "vocab_map"),
         ({}, lambda tensors: tensors | {"d2t": tensors["d2t"] + torch.arange(200)}, "vocab_map"),
         ({}, lambda tensors: tensors | {"fc.weight": tensors["fc.weight"] / 0}, "bad_tensor"),
+        ({}, lambda tensors: tensors | {"d2t": tensors["d2t"] * 0}, "vocab_map"),
         ({"fc_norm": False}, dict, "bad_tensor"),
         ({"intermediate_size": 96}, dict, "bad_tensor"),
         ({"vocab_size": 321}, dict, "wrong_target"),
@@ -226,10 +227,39 @@ def test_verify_passes_a_healthy_head(head, target, traffic):
 
 
 def test_verify_from_configs_alone_on_kimi(families):
-    def found(name, status):
+    def found(name, status, *more):
         arguments = "--target", families / "targets/Kimi-K2.5", "--config-only", "--max-model-len", 262_144
-        return codes(cli_json("verify", families / "heads" / name, *arguments, status=status))
+        return codes(cli_json("verify", families / "heads" / name, *arguments, *more, status=status))
 
     assert found("torchspec-kimi-k25-eagle3", 0) == []
     assert found("torchspec-kimi-k25-eagle3-before-yarn-fix", 0) == ["rope_mismatch"]
     assert found("specforge-kimi-k25-eagle3", 1) == ["rope_mismatch", "context_too_short"]
+    limit = "--draft-max-model-len", 32_768
+    assert found("torchspec-kimi-k25-eagle3", 1, *limit) == ["context_too_short"]
+    assert found("torchspec-kimi-k25-eagle3-before-yarn-fix", 1, *limit) == [
+        "rope_mismatch",
+        "context_too_short",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "warned"), [("Qwen3ForCausalLM", False), ("Glm4MoeForCausalLM", True)]
+)
+def test_verify_names_a_target_for_which_vllm_has_no_eagle3(head, target, tmp_path, architecture, warned):
+    other = edited(target, tmp_path / "target", {"architectures": [architecture]})
+    findings = cli_json("verify", head, "--target", other, "--config-only")["findings"]
+    assert [f"no EAGLE-3 for {architecture}" in finding["message"] for finding in findings] == [True] * warned
+
+
+def test_verify_notices_another_checkpoint_but_not_a_quantized_one(head, target, tmp_path):
+    def found(name, change):
+        other = edited(target, tmp_path / name, {}, lambda tensors: tensors | {name: change(tensors[name])})
+        return codes(cli_json("verify", head, "--target", other), "warning")
+
+    assert found("model.norm.weight", lambda weight: weight * 1.1) == ["wrong_target"]
+    assert found("model.layers.0.mlp.up_proj.weight", lambda weight: (weight * 64).round() / 64) == []
+
+
+def test_a_quantized_targets_settings_do_not_reach_the_head(target, tmp_path):
+    other = edited(target, tmp_path / "target", {"quantization_config": {"quant_method": "fp8"}})
+    assert "quant" not in json.dumps(cli_json("plan", "--target", other)["head_config"] | {"eagle_train": 0})

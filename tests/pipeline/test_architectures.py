@@ -138,3 +138,13 @@ def test_distill_runs_and_the_runtime_is_lossless(tmp_path, build, attention):
         prompt = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True, return_dict=False)
         assert result["token_ids"] == tiny.greedy(model, prompt, 14, [2])
     assert max(result["acceptance_length"] for result in made) > 1
+
+    # Together, and as trees where the layers take a mask.
+    prompts = [row["messages"][-1]["content"] for row in rows[::2]]
+    recurrent = "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or [])
+    tree = None if recurrent or "Dsa" in type(model).__name__ else 10
+    together = eagle_train.generate(out / "head", prompt=prompts, tree=tree, **options)
+    assert [reply["token_ids"] for reply in together["replies"]] == [result["token_ids"] for result in made]
+    if recurrent:
+        with pytest.raises(eagle_train.InputError, match="cannot verify a tree"):
+            eagle_train.generate(out / "head", prompt=prompts, tree=4, **options)

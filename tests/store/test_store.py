@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from eagle_train.errors import InputError
 from eagle_train.records import Sample, TopLogprobs
 from eagle_train.store import features
+from eagle_train.store.eight_bit import to_eight_bits
 from eagle_train.store.features import FeatureStore
 from eagle_train.store.journal import Journal
 from tests.support.synthetic import random_tokens, sample
@@ -105,3 +106,30 @@ def test_the_journal_survives_a_cut_line(tmp_path):
     assert "a" in journal and "b" not in journal
     journal.add(second)
     assert [Journal(path).read(key) for key in "ab"] == [first, second] == [journal.read(key) for key in "ab"]
+
+
+def test_eight_bits_keep_an_outlier_and_the_channels_away_from_it():
+    states = torch.randn(50, 192, generator=torch.Generator().manual_seed(0))
+    states[:, 5], states[7] = 26_000, 0
+    rows = to_eight_bits(states)
+    back = rows[:].float()
+    assert (back - states)[:, 5].abs().max() < 0.005 * 26_000 and not back[7].any()
+    assert (back - states)[:, 32:].norm() < 0.01 * states[:, 32:].norm()
+    assert rows.values.nbytes + rows.scales.nbytes < 0.54 * states.bfloat16().nbytes
+    assert rows[3:9].equal(rows[:][3:9])
+
+
+def test_an_eight_bit_store_shares_prefixes_and_opens_again(tmp_path):
+    trunk = random_tokens(12, 0)
+    samples = [sample(trunk, 4, key="a"), sample([*trunk[:9], 1, 2, 3], 10, key="b")]
+    store = FeatureStore(tmp_path)
+    store.begin({"store.dtype": "int8"})
+    for member in samples:
+        store.add(member)
+    assert stored_rows(tmp_path) == 11 + 2
+    for member in samples:
+        read = FeatureStore(tmp_path).read(member.key)
+        torch.testing.assert_close(
+            torch.cat(read.aux_rows(0, 99)).double(), torch.cat(member.aux), atol=0.03, rtol=0
+        )
+        assert read.final.double().equal(member.final)

@@ -26,7 +26,7 @@ class Mock:
         self.context, self.key = context, key
         self.fault = lambda text, attempt: None
         """Names the fault for a completion, from its prompt's text and how often that was sent before."""
-        self.chat_prefix = []
+        self.chat_prefix, self.rows_written = [], 0
         self.prompts, self.in_flight, self.most_in_flight, self.most_files = [], 0, 0, 0
         self.lock, self.counting = threading.Lock(), threading.Lock()
 
@@ -69,10 +69,13 @@ class Mock:
             )
             if self.layers[-1] == 8:
                 states[:, -1] = residuals[0]
-            count = len(tokens) if body.get("kv_transfer_params") else len(body["prompt"])
+            wishes = body.get("kv_transfer_params", {})
+            count = len(tokens) if wishes.get("include_output_tokens") else len(body["prompt"])
+            start = wishes.get("skip_tokens", 0) * self.record_layers
+            self.rows_written += count - start
             self.write(
                 path,
-                states[: count - (fault == "short")] * (torch.nan if fault == "nan" else 1),
+                states[start : count - (fault == "short")] * (torch.nan if fault == "nan" else 1),
                 tokens[:count],
                 fault,
             )

@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager, suppress
 
+import pytest
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -76,3 +79,40 @@ def last_checkpoint(folder):
 
 def codes(result, severity=None):
     return [finding["code"] for finding in result["findings"] if severity in (None, finding["severity"])]
+
+
+@contextmanager
+def watching(*folders):
+    """Yield a list that fills with the folders' total size, as often as it can be taken."""
+    sizes, over = [], threading.Event()
+
+    def watch():
+        while not over.wait(0.002):
+            with suppress(FileNotFoundError):
+                sizes.append(
+                    sum(
+                        path.stat().st_size
+                        for folder in folders
+                        if folder.exists()
+                        for path in folder.iterdir()
+                    )
+                )
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield sizes
+    finally:
+        over.set()
+        thread.join()
+
+
+def assert_similar_training(folder, reference):
+    """States from a prefill and from decoding differ in float32's last bits, which bfloat16 now and then rounds apart."""
+    for ours, theirs in zip(lines(folder / "metrics.jsonl"), lines(reference / "metrics.jsonl"), strict=True):
+        assert ours["tokens"] == theirs["tokens"] and ours["loss"] == pytest.approx(theirs["loss"], rel=1e-3)
+    for name, weight in last_checkpoint(reference).items():
+        assert (
+            not name.startswith("weight/")
+            or (last_checkpoint(folder)[name] - weight).norm() < 0.01 * weight.norm()
+        )

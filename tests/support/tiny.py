@@ -99,6 +99,17 @@ def conversations(count, seed=0):
         }
 
 
+def sessions(count, turns=4):
+    """Agents' histories: each assistant turn gives a request whose prompt extends the one before."""
+    chance = random.Random(0)
+    for index in range(count):
+        messages = [{"role": "system", "content": f"{index} " + " ".join(chance.choices(WORDS, k=20))}]
+        for turn in range(turns):
+            messages.append({"role": "user", "content": f"{index}/{turn} {chance.choice(WORDS)}"})
+            messages.append({"role": "assistant", "content": chance.choice(WORDS)})
+        yield {"id": f"s{index}", "messages": messages}
+
+
 def write_traffic(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 import eagle_train
 from eagle_train.errors import InputError
 from eagle_train.pipeline.run import Run
+from eagle_train.teacher.served import extraction
 from tests.support import tiny, vllm
-from tests.support.runs import SMALL, cli_json, codes, lines
+from tests.support.runs import SMALL, assert_similar_training, cli_json, codes, lines, watching
 
 pytestmark = vllm.needs_vllm
 YARN = {
@@ -52,9 +53,9 @@ def states(tmp_path_factory):
 def servers(model, states, tmp_path_factory):
     """A plain server, and an extraction server from the command that `plan` prints."""
     plan = eagle_train.plan(target=model, settings=vllm.SETTINGS)
-    extraction = plan["extraction_command"].replace("/dev/shm/eagle-train-states", str(states))
+    extracting = plan["extraction_command"].replace("/dev/shm/eagle-train-states", str(states))
     with vllm.started(
-        tmp_path_factory.mktemp("logs"), vllm.without_speculation(plan["serve_command"]), extraction
+        tmp_path_factory.mktemp("logs"), vllm.without_speculation(plan["serve_command"]), extracting
     ) as urls:
         yield dict(zip(("plain", "extraction"), urls, strict=True))
 
@@ -160,6 +161,48 @@ def test_a_trainer_that_has_only_three_tensors(servers, three, model, long_traff
     report = eagle_train.distill(server=servers["extraction"], **options)
     assert report["runtime"]["status"] == "not run" and report["data"]["capture"] == "vLLM, by prefill"
     assert_equals_transformers(tmp_path / "run", model)
+
+
+def test_our_connector_leaves_out_a_history_that_the_client_has(servers, model, tmp_path, monkeypatch):
+    take, rows = extraction.take, []
+    monkeypatch.setattr(
+        extraction, "take", lambda *given: rows.append(len((file := take(*given)).states)) or file
+    )
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.sessions(3))
+    options = {"target": model, "traffic": traffic, "out": tmp_path / "run", "max_tokens": 8}
+    data = eagle_train.capture(server=servers["extraction"], **options)["data"]
+    assert len(rows) == 12 and sum(rows) < 0.6 * data["prompt_tokens"]
+    assert_equals_transformers(tmp_path / "run", model)
+
+
+def test_streaming_five_times_the_cap_stays_under_it(servers, states, model, traffic, tmp_path):
+    settings = SMALL | {"generate.max_tokens": 12, "train.eval_every": 99}
+    options = {"target": model, "traffic": traffic, "server": servers["extraction"]}
+    whole = eagle_train.train(out=tmp_path / "whole", settings=settings, **options)["data"]["stored_bytes"]
+    with watching(states, tmp_path / "capped/features") as sizes:
+        data = eagle_train.train(
+            out=tmp_path / "capped", settings=settings | {"store.max_gb": whole / 5e9}, **options
+        )["data"]
+    assert (
+        data["stored_bytes"] < max(sizes) <= whole / 5
+        and data["streamed"] > 50
+        and not list(states.iterdir())
+    )
+    assert_similar_training(tmp_path / "capped", tmp_path / "whole")
+
+
+def test_diagnose_through_servers(servers, model, long_run, traffic, tmp_path):
+    """The local template is made to differ from the server's."""
+    local = shutil.copytree(model, tmp_path / model.name)
+    (local / "chat_template.jinja").write_text("<|start|>s<|end|>" + tiny.TEMPLATE)
+    options = {"traffic": traffic, "limit": 8, "max_tokens": 16, "server": list(servers.values())}
+    same, other = (
+        eagle_train.diagnose(long_run / "head", target=folder, **options) for folder in (model, local)
+    )
+    assert "template_mismatch" not in codes(same) and same["layers_tried"] == [2, 4, 5]
+    assert other["findings"][0]["message"].startswith(
+        "The server and the target's own template give different ids for 8 of 8"
+    )
 
 
 def test_a_launched_server_is_stopped_before_training(model, long_traffic, tmp_path, monkeypatch):
@@ -300,6 +343,27 @@ def test_verify_times_the_server_and_notices_another_head(served_heads, servers,
     assert codes(cli_json("verify", head, *arguments, "--server", servers["plain"], status=1), "error") == [
         "server_mismatch"
     ]
+
+
+def test_the_report_and_diagnose_take_a_servers_measurements(
+    served_heads, servers, model, traffic, tmp_path, monkeypatch
+):
+    head, url = served_heads["reduced-fc_norm-norm_output"]
+    options = {
+        "target": model,
+        "traffic": traffic,
+        "limit": 6,
+        "max_tokens": 20,
+        "settings": {"eval.concurrency": [2]},
+    }
+    result = eagle_train.evaluate(head, server=[url, servers["plain"]], report=tmp_path / "r.html", **options)
+    assert (
+        f"measured speed-up, at concurrency 2, is {result['speed'][0]['speedup']:.2f}"
+        in (tmp_path / "r.html").read_text()
+    )
+    monkeypatch.setattr("eagle_train.assess.diagnosis.metrics.SECONDS_TO_WATCH", 0)
+    metrics = eagle_train.diagnose(metrics=f"{url}/metrics")["metrics"]
+    assert metrics["rounds"] > result["rounds"] and len(metrics["per_position"]) == 3
 
 
 def test_eval_gives_the_servers_counts_where_no_states_can_be_had(served_heads, three, traffic):

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+import torch
 
 import eagle_train
 from eagle_train.errors import EagleTrainError, InputError
@@ -215,3 +216,25 @@ def test_a_conversation_whose_turns_all_fail_is_one_fault(serve, target, tmp_pat
         target=target, traffic=traffic, out=tmp_path / "run", server=mock.url, max_tokens=4
     )
     assert result["data"]["skipped"] == {"the server answered HTTP 400": 14}
+
+
+@pytest.mark.parametrize("way", ["inline", "prefill"])
+@pytest.mark.parametrize("fault", [None, "missing", "nan", 400])
+def test_a_history_is_written_once_and_a_lost_prefix_costs_only_its_own_turn(
+    serve, target, tmp_path, way, fault
+):
+    mock, traffic = serve(), tiny.write_traffic(tmp_path / "chat.jsonl", tiny.sessions(3))
+    mock.fault = lambda text, attempt: fault if "u 1/0 " in text and "u 1/1 " not in text else None
+    settings = {"server.capture": way, "server.concurrency": 3, "server.retries": 0}
+    data = eagle_train.capture(
+        target=target, traffic=traffic, out=tmp_path / "run", server=mock.url, max_tokens=4, settings=settings
+    )["data"]
+    assert data["captured"] == 12 - bool(fault) and not list((tmp_path / "states").iterdir())
+    assert fault or mock.rows_written < 0.6 * data["prompt_tokens"]
+    store = Run(tmp_path / "run").store
+    for features in map(store.read, store.records):
+        aux, final, _ = tiny.plain_states(mock.model, features.tokens[:-1].tolist(), [2, 4, 5])
+        torch.testing.assert_close(torch.cat(features.aux).float(), aux, rtol=2**-8, atol=1e-4)
+        torch.testing.assert_close(
+            features.final.float(), final[features.prompt_length - 1 :], rtol=2**-8, atol=1e-4
+        )

@@ -2,6 +2,7 @@
 
 It runs in the server and needs nothing but vLLM: put this file's folder on the server's PYTHONPATH. Beside the
 stock connector, it never holds a whole request in one tensor, it works on a CPU, and it records the layer ids.
+With `skip_tokens` in a request's `kv_transfer_params`, it leaves out the states of that many leading tokens.
 """
 
 import json
@@ -9,28 +10,30 @@ import os
 import struct
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector import (
     ExampleHiddenStatesConnector,
+    PendingSave,
 )
 
 CHUNK_BYTES = 32 << 20
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def _header(cache: torch.Tensor, tokens: int, layers: list[int]) -> bytes:
+def _header(cache: torch.Tensor, tokens: int, start: int, layers: list[int]) -> bytes:
     """A safetensors header, for data that is then streamed: the ids first, then the states."""
-    split, size = 8 * tokens, tokens * cache[0, :, 0].nbytes
+    split, size = 8 * tokens, (tokens - start) * cache[0, :, 0].nbytes
     text = json.dumps(
         {
-            "__metadata__": {"layers": json.dumps(layers)},
+            "__metadata__": {"layers": json.dumps(layers), "start": str(start)},
             "token_ids": {"dtype": "I64", "shape": [tokens], "data_offsets": [0, split]},
             "hidden_states": {
                 "dtype": DTYPES[cache.dtype],
-                "shape": [tokens, cache.shape[1], cache.shape[3]],
+                "shape": [tokens - start, cache.shape[1], cache.shape[3]],
                 "data_offsets": [split, split + size],
             },
         }
@@ -40,19 +43,19 @@ def _header(cache: torch.Tensor, tokens: int, layers: list[int]) -> bytes:
 
 
 def write_states(
-    path: str, cache: torch.Tensor, blocks: list[int], token_ids: torch.Tensor, layers: list[int]
+    path: str, cache: torch.Tensor, blocks: list[int], token_ids: torch.Tensor, start: int, layers: list[int]
 ) -> None:
     """`cache` is [blocks, layers, tokens in a block, width]."""
     tokens, block_size = len(token_ids), cache.shape[2]
     step = max(1, CHUNK_BYTES // cache[0].nbytes)
     # The states give the prompt away, so only the server's user and group may read them.
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
-        file.write(_header(cache, tokens, layers))
+        file.write(_header(cache, tokens, start, layers))
         file.write(token_ids.long().numpy().tobytes())
-        for first in range(0, -(-tokens // block_size), step):
+        for first in range(start // block_size, -(-tokens // block_size), step):
             chunk = cache[blocks[first : first + step]].transpose(1, 2).flatten(0, 1)
-            rows = chunk[: tokens - first * block_size].contiguous().cpu()
-            file.write(rows.view(torch.uint8).numpy().data)
+            rows = chunk[max(start - first * block_size, 0) : tokens - first * block_size].contiguous().cpu()
+            file.write(rows.view(torch.uint8).flatten().numpy().data)
 
 
 class _Written:
@@ -62,7 +65,20 @@ class _Written:
         self.query = future.done
 
 
+@dataclass
+class _SaveFrom(PendingSave):
+    start: int = 0
+
+
 class ChunkedStatesConnector(ExampleHiddenStatesConnector):
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        outcome = super().request_finished(request, block_ids)
+        skip = (request.kv_transfer_params or {}).get("skip_tokens")
+        if (save := self._pending_saves.get(request.request_id)) is not None:
+            start = min(max(skip, 0), len(save.token_ids)) if isinstance(skip, int) else 0
+            self._pending_saves[request.request_id] = _SaveFrom(**vars(save), start=start)
+        return outcome
+
     def _submit_async_write(self, pending: Any) -> None:
         if not self._is_tp_rank_zero:
             return
@@ -77,7 +93,9 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
                 Path(pending.filename).parent.mkdir(parents=True, exist_ok=True)
                 with nullcontext() if stream is None else torch.cuda.stream(stream):
                     layers = sorted(draft.eagle_aux_hidden_state_layer_ids)
-                    write_states(pending.filename, cache, pending.block_ids, pending.token_ids, layers)
+                    write_states(
+                        pending.filename, cache, pending.block_ids, pending.token_ids, pending.start, layers
+                    )
             finally:
                 if lock is not None:
                     os.close(lock)

@@ -54,17 +54,18 @@ def _sample(job: Job, choice: dict[str, Any], top: int) -> Sample:
 
 
 def complete(
-    server: Server, job: Job, *, top: int = 0, with_states: bool = False, **extra: Any
+    server: Server, job: Job, *, top: int = 0, with_states: bool = False, skip: int = 0, **extra: Any
 ) -> Completion:
-    """`top` asks for that many log-probabilities at each token, and `with_states` for the reply's states too."""
+    """`top` asks for that many log-probabilities at each token, and `with_states` for the reply's states too.
+    The states of the first `skip` tokens are left out."""
     body = NEUTRAL | job.sampling.given() | extra
     body |= {"prompt": job.prompt, "max_tokens": job.max_tokens, "return_token_ids": True}
     if job.sampling.temperature:
         body["seed"] = job.seed
     if top:
         body |= {"logprobs": top, "return_tokens_as_token_ids": True}
-    if with_states:
-        body["kv_transfer_params"] = {"include_output_tokens": True}
+    if with_states or skip:
+        body["kv_transfer_params"] = {"include_output_tokens": with_states, "skip_tokens": skip}
     answer = server.json("/v1/completions", body)
     states = states_path(answer)
     try:

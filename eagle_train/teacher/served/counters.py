@@ -24,18 +24,26 @@ class Counters:
         return Counters(Acceptance(now.rounds - then.rounds, accepted), self.generated - before.generated)
 
 
-def read_counters(server: Server) -> Counters | None:
-    """Summed over the server's engines. None if it does not speculate, or does not show its metrics."""
+def parse_counters(text: str) -> Counters | None:
+    """Summed over the server's engines. None if it does not speculate."""
     totals: Counter[str] = Counter()
     positions: Counter[int] = Counter()
     try:
-        for family in text_string_to_metric_families(server.text("/metrics")):
+        for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 if sample.name == ACCEPTED:
                     positions[int(sample.labels["position"])] += int(sample.value)
                 elif sample.name in (ROUNDS, GENERATED):
                     totals[sample.name] += int(sample.value)
-    except (Fault, ValueError):
+    except (ValueError, KeyError, OverflowError):
         return None
     accepted = tuple(positions[position] for position in range(len(positions)))
     return Counters(Acceptance(totals[ROUNDS], accepted), totals[GENERATED]) if positions else None
+
+
+def read_counters(server: Server) -> Counters | None:
+    """None also if the server does not show its metrics."""
+    try:
+        return parse_counters(server.text("/metrics"))
+    except Fault:
+        return None

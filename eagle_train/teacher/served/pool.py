@@ -1,5 +1,7 @@
 """Keep several servers busy, within a bound on requests and on bytes."""
 
+import math
+import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from eagle_train.errors import EagleTrainError
+from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.progress import log
 from eagle_train.teacher.served.http import Server, Unreachable
 
@@ -17,13 +19,22 @@ _STOP = object()
 
 
 class ByteBudget:
-    def __init__(self, limit: float) -> None:
-        self.limit, self.used = limit, 0
+    def __init__(self, limit: float, cap: float = math.inf) -> None:
+        """One request alone may pass `limit`. Nothing may pass `cap`."""
+        self.limit, self.cap, self.used = min(limit, cap), cap, 0
         self._changed = threading.Condition()
+
+    def check(self, size: int) -> None:
+        if size > self.cap:
+            raise InputError(
+                f"One request's states take {size / 1e9:,.3g} GB, and store.max_gb leaves {self.cap / 1e9:,.3g} GB for them",
+                f"Make store.max_gb at least {math.ceil(10 * size / self.cap) / 10:g} times as large, and run again.",
+            )
 
     @contextmanager
     def hold(self, size: int) -> Iterator[None]:
-        """Wait for room. A request that is larger than the whole budget goes alone."""
+        """Wait for room."""
+        self.check(size)
         with self._changed:
             self._changed.wait_for(lambda: self.used == 0 or self.used + size <= self.limit)
             self.used += size
@@ -47,15 +58,18 @@ def run_all(
     items: Iterable[Item],
     work: Callable[[Server, Item, ExitStack], Iterable[Result]],
     concurrency: int,
+    dead: set[Server] | None = None,
 ) -> Iterator[Result]:
     """Yield results as they come. What `work` puts on its ExitStack is held until its results have been used.
 
-    The items of a server that dies go to the others. The threads are daemons, so that Ctrl-C need not wait
-    for a long reply.
+    A server that dies is added to `dead`, and its items go to the others. The threads are daemons,
+    so that Ctrl-C need not wait for a long reply.
     """
     todo: SimpleQueue[Any] = SimpleQueue()
     done: SimpleQueue[Any] = SimpleQueue()
-    alive, slots = set(servers), len(servers) * concurrency
+    dead = set() if dead is None else dead
+    alive = set(servers) - dead or set(servers)
+    slots = len(alive) * concurrency
 
     def serve(server: Server) -> None:
         while (item := todo.get()) is not _STOP:
@@ -72,9 +86,9 @@ def run_all(
             except BaseException as error:
                 done.put(_Ended(held, error))
 
-    for server in servers:
-        for _ in range(concurrency):
-            threading.Thread(target=serve, args=(server,), daemon=True).start()
+    # The first thread gets the first item, so short lists must not all start with the same server.
+    for server in random.Random().sample(list(alive), len(alive)) * concurrency:
+        threading.Thread(target=serve, args=(server,), daemon=True).start()
     waiting, pending = iter(items), 0
     try:
         while True:
@@ -92,6 +106,7 @@ def run_all(
                 raise event.error
             if event.lost:
                 _drop(event.lost[0], alive)
+                dead.add(event.lost[0])
                 todo.put(event.lost[1])
             else:
                 pending -= 1

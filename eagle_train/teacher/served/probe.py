@@ -30,8 +30,12 @@ class Probed:
     serves_a_head: bool
 
     @property
-    def bytes_per_token(self) -> int:
-        return self.states.states[0].nbytes if self.states else 0
+    def can_skip(self) -> bool:
+        return self.states is not None and self.states.layers is not None
+
+    def file_bytes(self, tokens: int, skipped: int = 0) -> int:
+        """At least the size of the file for a request: its states, its ids and a header."""
+        return (tokens - skipped) * self.states.states[0].nbytes + 8 * tokens + 1024 if self.states else 0
 
 
 def _find_model(server: Server, target: TargetSpec) -> int:

@@ -3,6 +3,8 @@
 import json
 import threading
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from eagle_train.progress import log
@@ -36,6 +38,8 @@ def _ids(answer: dict[str, Any], key: str) -> list[int]:
 class ServerRenderer:
     def __init__(self, server: Server, stop_ids: frozenset[int]) -> None:
         self.server, self.stop_ids = server, stop_ids
+        self.room: Callable[[int], AbstractContextManager[Any]] = nullcontext
+        """Holds room for the states that an extraction server writes for a prompt of so many tokens."""
         self._lock = threading.Lock()
         self._agreed: Counter[str] = Counter()
         self._disagreed: set[str] = set()
@@ -70,7 +74,8 @@ class ServerRenderer:
             if kind not in self._disagreed and count >= FIRST_COMPARED and count % THEN_EVERY:
                 self._agreed[kind] += 1
                 return tokenized
-        served = self._from_chat_endpoint(body) or tokenized
+        with self.room(len(tokenized)):
+            served = self._from_chat_endpoint(body) or tokenized
         with self._lock:
             if served == tokenized:
                 self._agreed[kind] += 1

@@ -23,7 +23,7 @@ class StatesFile:
     states: Tensor
     """[tokens, layers, Ht]."""
     layers: list[int] | None
-    """Only our own connector records them."""
+    """Only our own connector records them. It is also the only one that can skip leading tokens."""
 
 
 def states_path(answer: dict[str, Any]) -> Path | None:
@@ -45,7 +45,7 @@ def _wait_until_written(path: Path, lock: Path) -> None:
         fcntl.flock(stream, fcntl.LOCK_SH)
 
 
-def take(path: Path, tokens: list[int] | None) -> StatesFile | None:
+def take(path: Path, tokens: list[int] | None, skipped: int = 0) -> StatesFile | None:
     """Wait for the file, check that it is of `tokens`, and delete it. Without `tokens`, only delete it."""
     lock = path.with_name(f"{path.name}.lock")
     try:
@@ -57,10 +57,10 @@ def take(path: Path, tokens: list[int] | None) -> StatesFile | None:
         file: Any = safe_open(path, "pt")
         ids, states = file.get_tensor("token_ids").tolist(), file.get_tensor("hidden_states")
         # A server that schedules ahead can have run a step past the end.
-        if ids[: len(tokens)] != tokens or states.dim() != 3 or len(states) != len(ids):
+        if ids[: len(tokens)] != tokens or states.dim() != 3 or len(states) != len(ids) - skipped:
             raise Fault("the server's states are not those of the request's tokens")
         layers = (file.metadata() or {}).get("layers")
-        return StatesFile(states[: len(tokens)].clone(), layers and json.loads(layers))
+        return StatesFile(states[: len(tokens) - skipped].clone(), layers and json.loads(layers))
     except FileNotFoundError:
         raise Fault(NO_FILE) from None
     except PermissionError:

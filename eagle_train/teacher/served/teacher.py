@@ -1,11 +1,9 @@
 """Replies from vLLM servers, and states in whichever way they allow."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 from eagle_train.errors import InputError
 from eagle_train.progress import log
@@ -14,18 +12,17 @@ from eagle_train.records import Features, Request, Sample, Sampling, Skip
 from eagle_train.target.model import TargetUnavailable
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
-from eagle_train.teacher.interface import NOT_FINITE, Needs, features_of, finite
+from eagle_train.teacher.interface import NOT_FINITE, Needs
 from eagle_train.teacher.jobs import TOO_LONG, Job, Planner
 from eagle_train.teacher.served import preflight
 from eagle_train.teacher.served.completions import Completion, complete
+from eagle_train.teacher.served.extraction import Arrival, Extraction, Orphan
 from eagle_train.teacher.served.http import Fault, Server, Unreachable
 from eagle_train.teacher.served.pool import ByteBudget, run_all
+from eagle_train.teacher.served.prefixes import RECENT, Prefixes
 from eagle_train.teacher.served.probe import Probed
-from eagle_train.teacher.served.states import NO_FILE, take
 
 TOP_LOGPROBS = 20
-Raw = tuple[Sample, Tensor, preflight.Columns]
-"""A sample's states as the server wrote them."""
 
 
 class NoStates(InputError):
@@ -45,7 +42,10 @@ class ServedTeacher:
         self.recipe, self.tensors = recipe, tensors
         self.fleet = {probed.server: probed for probed in fleet}
         self._context = min(probed.context for probed in fleet)
-        self._budget = ByteBudget(recipe.server.in_flight_gb * 1e9)
+        self._budget = ByteBudget(recipe.server.in_flight_gb * 1e9, recipe.store.half_cap)
+        self._dead: set[Server] = set()
+        for probed in fleet:
+            probed.renderer.room = partial(self._room, probed)
         preflight.check_tokenizers(fleet, recipe, tensors)
         self._columns = {
             p.server: preflight.check_states(p, recipe, tensors, layers) for p in fleet if p.states
@@ -117,77 +117,87 @@ class ServedTeacher:
         too_long = sum(isinstance(result, Skip) and result.reason == TOO_LONG for result in results)
         preflight.check_context(too_long, len(requests), self._context, self.recipe)
 
+    def check_room(self, tokens: int) -> None:
+        """Refuse now a sample whose file alone would break the disk cap."""
+        self._budget.check(max(probed.file_bytes(tokens) for probed in self.fleet.values()))
+
     def generate(
         self, requests: Iterable[Request], servers: list[Server] | None = None
     ) -> Iterator[Sample | Features | Skip]:
-        for result in self._run(servers or self._generators, requests, self._answer):
-            if not isinstance(result, tuple):
+        extraction = self._extraction()
+        results = self._run(servers or self._generators, requests, partial(self._answer, extraction))
+        for result in extraction.joined(results):
+            # The reply is safe. States that fail here are asked for again, by prefill.
+            if not isinstance(result, Orphan) and not (
+                isinstance(result, Skip) and result.reason == NOT_FINITE
+            ):
                 yield result
-            elif isinstance(features := self._features(result), Features):
-                yield features
 
     def capture(self, samples: Iterable[Sample]) -> Iterator[Features | Skip]:
         if self._embedded:
             yield from self._embedded.capture(samples, top_only=self.top_only)
             return
-        for result in self._run(list(self._columns), samples, self._prefill):
-            yield self._features(result) if isinstance(result, tuple) else result
+        for extraction in self._extraction(), self._extraction(recent=0):
+            orphans = []
+            results = self._run(list(self._columns), samples, partial(self._prefill, extraction))
+            for result in extraction.joined(results):
+                if isinstance(result, Orphan):
+                    orphans.append(result.sample)
+                elif not isinstance(result, Sample):
+                    yield result
+            if not (samples := orphans):
+                return
+
+    def _extraction(self, recent: int = RECENT) -> Extraction:
+        return Extraction(self.tensors, self._columns, self._budget, self.top_only, Prefixes(recent))
 
     def _run(
         self, servers: list[Server], items: Iterable[Any], work: Callable[..., Iterator[Any]]
     ) -> Iterator[Any]:
-        return run_all(servers, items, partial(_skipping_faults, work), self.recipe.server.concurrency)
+        guarded = partial(_skipping_faults, work)
+        return run_all(servers, items, guarded, self.recipe.server.concurrency, self._dead)
 
-    def _complete(self, server: Server, job: Job, held: ExitStack, **options: Any) -> Completion:
-        if size := (len(job.prompt) + job.max_tokens) * self.fleet[server].bytes_per_token:
-            held.enter_context(self._budget.hold(size))
-        return complete(server, job, **options)
+    def _room(self, probed: Probed, tokens: int, skipped: int = 0) -> AbstractContextManager[None]:
+        size = probed.file_bytes(tokens, skipped)
+        return self._budget.hold(size) if size else nullcontext()
 
-    def _raw(self, server: Server, sample: Sample, completion: Completion) -> Raw:
-        file, probed = (
-            completion.states and take(completion.states, sample.tokens[:-1]),
-            self.fleet[server].states,
-        )
-        if not file or not probed:
-            raise Fault(NO_FILE)
-        if file.states.shape[1:] != probed.states.shape[1:] or file.layers != probed.layers:
-            raise Fault("the server's states have other layers than at the start")
-        return sample, file.states, self._columns[server]
-
-    def _answer(self, server: Server, request: Request, held: ExitStack) -> Iterator[Sample | Skip | Raw]:
-        job = self.plan(server, request)
-        if not isinstance(job, Job):
-            yield job
-            return
-        inline = self.method == "inline" and server in self._columns
-        # One log-probability a token gives its normaliser, and spares us a pass over the whole vocabulary.
-        top = TOP_LOGPROBS if self.top_only else int(self.method != "transformers")
-        completion = self._complete(server, job, held, top=top, with_states=inline)
+    def _checked(self, completion: Completion) -> Sample:
         if max(completion.sample.reply) >= self.tensors.spec.vocab_size:
             completion.discard_states()
             raise Fault("the server's reply has ids outside the target's vocabulary")
-        yield completion.sample
-        if not inline:
-            completion.discard_states()
-            return
-        # The reply is safe. States that fail here are asked for again, by prefill.
-        with suppress(Fault):
-            yield self._raw(server, completion.sample, completion)
+        return completion.sample
 
-    def _prefill(self, server: Server, sample: Sample, held: ExitStack) -> Iterator[Skip | Raw]:
+    def _answer(
+        self, extraction: Extraction, server: Server, request: Request, held: ExitStack
+    ) -> Iterator[Sample | Skip | Arrival]:
+        job, probed = self.plan(server, request), self.fleet[server]
+        # One log-probability a token gives its normaliser, and spares us a pass over the whole vocabulary.
+        top = TOP_LOGPROBS if self.top_only else int(self.method != "transformers")
+        if not isinstance(job, Job):
+            yield job
+        elif self.method == "inline" and server in self._columns:
+            with closing(extraction.ask(probed, job, held, top=top)) as steps:
+                completion = next(steps)
+                assert isinstance(completion, Completion)
+                yield self._checked(completion)
+                with suppress(Fault):
+                    yield from (step for step in steps if isinstance(step, Arrival))
+        else:
+            skip = len(job.prompt) * probed.can_skip
+            held.enter_context(self._room(probed, len(job.prompt), skip))
+            completion = complete(server, job, top=top, skip=skip)
+            yield self._checked(completion)
+            completion.discard_states()
+
+    def _prefill(
+        self, extraction: Extraction, server: Server, sample: Sample, held: ExitStack
+    ) -> Iterator[Skip | Arrival]:
         if len(sample.tokens) > self.fleet[server].context:
             yield Skip(sample.key, TOO_LONG)
             return
         job = Job(sample.key, sample.tokens[:-1], Sampling(temperature=0.0), 1, 0)
-        yield self._raw(server, sample, self._complete(server, job, held))
-
-    def _features(self, raw: Raw) -> Features | Skip:
-        sample, states, columns = raw
-        final = None
-        if columns.final is not None and not self.top_only:
-            final = self.tensors.normed(states[len(sample.prompt) - 1 :, columns.final])
-        features = features_of(sample, states[:, columns.aux].flatten(1), final, self.tensors)
-        return features if finite(features) else Skip(sample.key, NOT_FINITE, permanent=False)
+        steps = extraction.ask(self.fleet[server], job, held, sample)
+        yield from (step for step in steps if isinstance(step, Arrival))
 
 
 def _skipping_faults(

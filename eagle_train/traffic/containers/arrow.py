@@ -63,8 +63,9 @@ def file_rows(name: str, stream: Stream) -> Iterator[tuple[int, Any]]:
 
 
 def hub_rows(name: str) -> Iterator[tuple[int, Any]]:
-    """`hf:OWNER/NAME[:CONFIG[:SPLIT]]`, streamed."""
+    """`hf:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`, streamed."""
     repository, config, split, *_ = *name.removeprefix(HUB).removeprefix("//datasets/").split(":"), "", ""
+    repository, _, revision = repository.partition("@")
     try:
         import datasets
     except ImportError:
@@ -76,7 +77,7 @@ def hub_rows(name: str) -> Iterator[tuple[int, Any]]:
     try:
         try:
             dataset = datasets.load_dataset(
-                repository, config or None, split=split or "train", streaming=True
+                repository, config or None, split=split or "train", revision=revision or None, streaming=True
             )
         except Exception as error:
             gist = first_line(error) if type(error) is ValueError else type(error).__name__

@@ -1,0 +1,101 @@
+"""Try other aux layers, other rope settings and a token shift, and keep the changes that surely help."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from eagle_train.assess.diagnosis.trial import Bench, Trial, Wiring
+from eagle_train.errors import InputError
+from eagle_train.head.rope import RopeSpec
+from eagle_train.head.spec import HeadSpec
+from eagle_train.records import Features
+from eagle_train.target.spec import TargetSpec
+
+ALL_LAYERS_UP_TO = 1 << 15
+"""Values a token. A wider target gives only the layers near the head's and near the engines' default."""
+SEARCH_SAMPLES = 8
+OTHER_THETAS = 1e4, 1e6
+
+
+@dataclass(frozen=True)
+class Experiment:
+    kind: str
+    """The field of the wiring that was changed."""
+    before: Trial
+    after: Trial
+
+
+def _near(layers: tuple[int, ...], target: TargetSpec) -> list[tuple[int, ...]]:
+    bases = [layers, *[target.engine_aux_layers] * (len(layers) == 3)]
+    return [tuple(layer + offset for layer in base) for base in bases for offset in (0, -1, 1)]
+
+
+def layers_to_try(spec: HeadSpec, target: TargetSpec) -> tuple[int, ...]:
+    every = range(1, target.num_hidden_layers)
+    if len(every) * target.hidden_size <= ALL_LAYERS_UP_TO:
+        return tuple(every)
+    return tuple(
+        sorted({layer for layers in _near(spec.aux_layers, target) for layer in layers if layer in every})
+    )
+
+
+def _search_layers(
+    bench: Bench, samples: Sequence[Features], wiring: Wiring, target: TargetSpec
+) -> tuple[int, ...]:
+    """The usual mistakes, then one layer at a time, by first drafts alone."""
+    tried: dict[tuple[int, ...], float] = {}
+
+    def best_of(candidates: list[tuple[int, ...]]) -> tuple[int, ...]:
+        for layers in candidates:
+            if layers not in tried and len(set(layers) & set(bench.layers)) == len(layers):
+                tried[layers] = bench.run(samples, replace(wiring, aux_layers=layers), k=1).first
+        return max(tried, key=tried.__getitem__)
+
+    best = best_of(_near(wiring.aux_layers, target))
+    for slot in reversed(range(len(best))):
+        best = best_of([tuple(sorted((*best[:slot], layer, *best[slot + 1 :]))) for layer in bench.layers])
+    return best
+
+
+def _other_ropes(spec: HeadSpec, own: RopeSpec, target: TargetSpec) -> Iterator[RopeSpec]:
+    plain = RopeSpec(own.rope_theta, partial_rotary_factor=own.partial_rotary_factor)
+    seen = [own]
+    for rope in (target.rope, plain, *(replace(plain, rope_theta=theta) for theta in OTHER_THETAS)):
+        with suppress(InputError):
+            if rope and (rope := rope.for_latent_attention("") if spec.latent else rope) not in seen:
+                seen.append(rope)
+                yield rope
+
+
+def experiments(
+    bench: Bench, samples: Sequence[Features], now: Trial, target: TargetSpec, kinds: set[str]
+) -> Iterator[Experiment]:
+    wiring = now.wiring
+    if "aux_layers" in kinds and len(bench.layers) > len(wiring.aux_layers):
+        # Layers are chosen on some samples, and judged on the others.
+        count = min(SEARCH_SAMPLES, len(samples) // 2)
+        by_length = sorted(samples, key=lambda sample: sample.prompt_length)
+        if (layers := _search_layers(bench, by_length[:count], wiring, target)) != wiring.aux_layers:
+            judges = {sample.key for sample in by_length[count:]}
+            before = replace(now, scores=[scored for scored in now.scores if scored.key in judges])
+            yield Experiment(
+                "aux_layers", before, bench.run(by_length[count:], replace(wiring, aux_layers=layers))
+            )
+    for rope in _other_ropes(bench.head.spec, wiring.rope, target) if "rope" in kinds else ():
+        yield Experiment("rope", now, bench.run(samples, replace(wiring, rope=rope)))
+    for shift in (-1, 1) if "shift" in kinds else ():
+        yield Experiment("shift", now, bench.run(samples, replace(wiring, shift=shift)))
+
+
+def repair(
+    bench: Bench, samples: Sequence[Features], now: Trial, target: TargetSpec
+) -> tuple[list[Experiment], list[Experiment], Trial]:
+    """The first round's experiments; those that helped, each on top of the last; and the head after them."""
+    kinds, helped = {"aux_layers", "rope", "shift"}, []
+    first = latest = list(experiments(bench, samples, now, target, kinds))
+    while better := [each for each in latest if each.after.beats(each.before)]:
+        helped.append(best := max(better, key=lambda each: each.after.length - each.before.length))
+        now = bench.run(samples, best.after.wiring)
+        kinds.remove(best.kind)
+        latest = list(experiments(bench, samples, now, target, kinds))
+    return first, helped, now

@@ -1,0 +1,83 @@
+"""Score a head as it is wired, or wired another way, on states of more layers than it takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from eagle_train.assess.intervals import gain_interval
+from eagle_train.head.network import Head, outline
+from eagle_train.head.rope import RopeSpec
+from eagle_train.records import Features
+from eagle_train.training.scoring import Scored, score, total
+
+SURE = 0.998
+SMALLEST_GAIN = 0.03
+"""Relative. A change must gain this much, and surely, as many are tried."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    aux_layers: tuple[int, ...]
+    rope: RopeSpec
+    shift: int = 0
+    """Each token meets the state of this many positions later than the engines give it."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    wiring: Wiring
+    scores: list[Scored]
+    k: int
+
+    @cached_property
+    def length(self) -> float:
+        return total(self.scores, self.k).length
+
+    @cached_property
+    def first(self) -> float:
+        """The share of positions at which the first draft is right."""
+        runs = [run for scored in self.scores for run in scored.runs]
+        return sum(run > 0 for run in runs) / max(len(runs), 1)
+
+    def beats(self, other: "Trial", by: float = SMALLEST_GAIN) -> bool:
+        if self.length < (1 + by) * other.length:
+            return False
+        ours, theirs = ([(s.key, s.rounds(self.k)) for s in trial.scores] for trial in (self, other))
+        return gain_interval(ours, theirs, SURE)[0] > 0
+
+
+@dataclass(frozen=True)
+class Bench:
+    head: Head
+    layers: tuple[int, ...]
+    """Those that the samples' states have."""
+    k: int
+
+    @property
+    def as_given(self) -> Wiring:
+        return Wiring(self.head.spec.aux_layers, self.head.spec.rope)
+
+    def _rewired(self, rope: RopeSpec) -> Head:
+        if rope == self.head.spec.rope:
+            return self.head
+        head = outline(replace(self.head.spec, rope=rope))
+        head.load_state_dict(self.head.state_dict(), assign=True)
+        head.embedding, head.draft_ids = self.head.embedding, self.head.draft_ids
+        return head
+
+    def _fed(self, samples: Sequence[Features], wiring: Wiring) -> Iterator[Features]:
+        columns = [self.layers.index(layer) for layer in wiring.aux_layers]
+        for sample in samples:
+            pieces = sample.aux_rows(0, len(sample.tokens))
+            aux = torch.cat(
+                [piece.unflatten(1, (len(self.layers), -1))[:, columns].flatten(1) for piece in pieces]
+            )
+            rows = (torch.arange(len(aux)) + wiring.shift).clamp(0, len(aux) - 1)
+            yield replace(sample, aux=(aux[rows] if wiring.shift else aux,))
+
+    def run(self, samples: Sequence[Features], wiring: Wiring, k: int | None = None) -> Trial:
+        return Trial(
+            wiring, score(self._rewired(wiring.rope), self._fed(samples, wiring), k or self.k), k or self.k
+        )

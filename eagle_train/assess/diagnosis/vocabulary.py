@@ -1,0 +1,54 @@
+"""What the draft vocabulary allows, and whether its map is the one that the head was trained with."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from eagle_train.assess.diagnosis.trial import Trial
+from eagle_train.head.acceptance import Acceptance, play_rounds
+from eagle_train.records import Features
+
+Pairs = list[list[tuple[int, int]]]
+"""For each reply, a cue and the token to draft at each position."""
+
+
+def ceiling(draft_ids: Tensor, samples: Sequence[Features], k: int) -> tuple[float, float]:
+    """The share of the replies' tokens that the head has, and the length that it would reach if it never erred."""
+    rounds, known = [], []
+    for sample in samples:
+        inside = torch.isin(sample.tokens[sample.prompt_length + 1 :], draft_ids.cpu()).tolist()
+        runs = [0]
+        for has in reversed(inside):
+            runs.append(min(k, runs[-1] + 1) * has)
+        rounds += play_rounds(runs[:0:-1])
+        known += inside
+    return sum(known) / max(len(known), 1), Acceptance.of(rounds, k).length
+
+
+def _table_accuracy(replies: Pairs) -> float:
+    """Of a table from cue to token, learned for each reply from the other replies."""
+    table: dict[int, Counter[int]] = defaultdict(Counter)
+    for cue, token in (pair for reply in replies for pair in reply):
+        table[cue][token] += 1
+    right = 0
+    for reply in replies:
+        own: dict[int, Counter[int]] = defaultdict(Counter)
+        for cue, token in reply:
+            own[cue][token] += 1
+        for cue, tokens in own.items():
+            right += sum(tokens[guess] for guess, _ in (table[cue] - tokens).most_common(1))
+    return right / max(sum(map(len, replies)), 1)
+
+
+def relearned_map(trial: Trial, samples: Sequence[Features]) -> float | None:
+    """The first-draft accuracy under a map learned from these replies, if that shows the head's own to be wrong.
+
+    Even a head for another target chooses its row by the last token, so the rows must tell more than that token.
+    """
+    replies = {sample.key: sample.tokens[sample.prompt_length :].tolist() for sample in samples}
+    by_row = [list(zip(s.first_drafts, replies[s.key][1:], strict=True)) for s in trial.scores]
+    by_token = [list(zip(replies[s.key], replies[s.key][1:], strict=False)) for s in trial.scores]
+    learned = _table_accuracy(by_row)
+    return learned if learned > max(1.3 * trial.first + 0.05, 0.8 * _table_accuracy(by_token)) else None

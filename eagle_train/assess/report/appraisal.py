@@ -1,0 +1,112 @@
+"""A head beside its baselines, by source, script and k, and whether to ship it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from eagle_train.assess.intervals import Group, gain_interval, length_interval
+from eagle_train.assess.report.ngram import ngram_rounds
+from eagle_train.head.acceptance import Acceptance
+from eagle_train.training.scoring import Scored
+
+DEEPEST = 7
+"""Replies are scored to this depth, or to k if that is more, so that the best k can be found."""
+WORTHWHILE_SPEEDUP = 1.1
+FEWEST_CONVERSATIONS = 10
+NAMES = {"head": "this head", "old_head": "the old head", "ngram": "n-gram drafting"}
+
+
+@dataclass(frozen=True)
+class Reply:
+    scored: Scored
+    tokens: Sequence[int]
+    conversation: str
+    source: str
+    script: str
+
+
+def _summary(groups: Sequence[Group], k: int) -> dict[str, Any]:
+    figures = Acceptance.of((count for _, rounds in groups for count in rounds), k).figures()
+    del figures["k"]
+    return figures | {"interval": list(length_interval(groups))}
+
+
+def _groups(replies: Sequence[Reply], k: int) -> list[Group]:
+    return [(reply.conversation, reply.scored.rounds(k)) for reply in replies]
+
+
+def _by(label: Callable[[Reply], str], replies: Sequence[Reply], k: int) -> list[dict[str, Any]]:
+    members = defaultdict(list)
+    for reply in replies:
+        members[label(reply)].append(reply)
+    return [{"name": name, **_summary(_groups(own, k), k)} for name, own in sorted(members.items())]
+
+
+def appraise(
+    replies: Sequence[Reply], k: int, draft_cost: float, old: Mapping[str, list[int]] | None = None
+) -> dict[str, Any]:
+    """`old` has the rounds of the head that this one would replace, by request."""
+    ours = _groups(replies, k)
+    others = {"ngram": [(r.conversation, ngram_rounds(r.tokens, r.scored.prompt_tokens, k)) for r in replies]}
+    if old and (known := [(r.conversation, old[r.scored.key]) for r in replies if r.scored.key in old]):
+        others = {"old_head": known} | others
+    comparison = {"head": _summary(ours, k)} | {
+        name: _summary(groups, k) | {"gain_interval": list(gain_interval(ours, groups))}
+        for name, groups in others.items()
+    }
+    by_k = []
+    for depth in range(1, max(k, DEEPEST) + 1):
+        length = Acceptance.of((c for reply in replies for c in reply.scored.rounds(depth)), depth).length
+        by_k.append(
+            {"k": depth, "acceptance_length": length, "expected_speedup": length / (1 + depth * draft_cost)}
+        )
+    return {
+        "conversations": len({reply.conversation for reply in replies}),
+        "comparison": comparison,
+        "by_source": _by(lambda reply: reply.source, replies, k),
+        "by_script": _by(lambda reply: reply.script, replies, k),
+        "by_k": by_k,
+        "best_k": max(by_k, key=lambda row: row["expected_speedup"])["k"],
+    }
+
+
+def _speed_check(result: Mapping[str, Any]) -> tuple[bool, str]:
+    if timed := [row for row in result.get("speed", []) if "speedup" in row]:
+        best = max(timed, key=lambda row: row["speedup"])
+        speedup, where = best["speedup"], f"The best measured speed-up, at concurrency {best['concurrency']},"
+    else:
+        speedup = result["by_k"][result["best_k"] - 1]["expected_speedup"]
+        where = f"The estimated speed-up at low load, with k = {result['best_k']},"
+    enough = speedup >= WORTHWHILE_SPEEDUP
+    return enough, f"{where} is {speedup:.2f}×" + ("." if enough else f", under {WORTHWHILE_SPEEDUP}×.")
+
+
+def decide(result: Mapping[str, Any]) -> dict[str, Any]:
+    """From an appraisal, its findings and any measured speed. Every check must pass."""
+    errors = [finding["code"] for finding in result["findings"] if finding["severity"] == "error"]
+    checks = [
+        (
+            not errors,
+            f"The checks found errors: {', '.join(errors)}." if errors else "No check found an error.",
+        )
+    ]
+    checks.append(_speed_check(result))
+    for name, other in result["comparison"].items():
+        if name != "head":
+            low, high = other["gain_interval"]
+            verdict = "is longer than" if low > 0 else "is not clearly longer than"
+            checks.append(
+                (
+                    low > 0,
+                    f"Its acceptance length {verdict} that of {NAMES[name]}: {low:+.2f} to {high:+.2f}.",
+                )
+            )
+    if (count := result["conversations"]) < FEWEST_CONVERSATIONS:
+        checks.append(
+            (False, f"It was measured on too few conversations to judge: {count}. Give more traffic.")
+        )
+    return {
+        "ship": all(passed for passed, _ in checks),
+        "checks": [{"passed": passed, "message": message} for passed, message in checks],
+    }

@@ -1,0 +1,42 @@
+"""`report.html`: one file with no scripts and no links. Jinja escapes every value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from eagle_train.assess.report.appraisal import NAMES, Reply
+from eagle_train.files import atomic
+
+Coloured = list[tuple[str, bool]]
+"""A reply in pieces, each with whether the head drafted it."""
+
+
+def coloured(reply: Reply, k: int, decode: Callable[[Sequence[int]], str]) -> Coloured:
+    ids = reply.tokens[reply.scored.prompt_tokens :]
+    spans = [(1, False)]
+    for accepted in reply.scored.rounds(k):
+        spans += [(accepted, True), (1, False)]
+    pieces, stop, shown = [], 0, 0
+    for size, drafted in spans:
+        stop += size
+        # A character that is split between tokens goes with its last.
+        text = decode(ids[:stop])
+        if piece := (text if stop >= len(ids) else text.rstrip("\ufffd"))[shown:]:
+            pieces.append((piece, drafted))
+            shown += len(piece)
+    return pieces
+
+
+def write_page(path: Path, result: Mapping[str, Any], samples: Sequence[Coloured] = ()) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("page.html.j2").render(r=result, samples=samples, names=NAMES)
+    with atomic(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")

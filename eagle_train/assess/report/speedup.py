@@ -1,0 +1,26 @@
+"""The speed-up to expect at low load, where a pass costs about as much as the weights that it reads."""
+
+from eagle_train.head.network import outline
+from eagle_train.head.spec import HeadSpec
+from eagle_train.target.spec import TargetSpec
+
+VERIFYING_A_DRAFT = 0.06
+"""What one more token adds to a pass of the target. It is fitted to one measurement, with SmolLM2 on a CPU."""
+
+
+def _active_parameters(target: TargetSpec) -> int:
+    config, width = target.config.get("text_config", target.config), target.hidden_size
+    experts = config.get("num_experts_per_tok") or config.get("num_experts_per_token")
+    inner = target.intermediate_size
+    if isinstance(experts, int):
+        inner = (config.get("moe_intermediate_size") or inner) * (
+            experts + (config.get("n_shared_experts") or 0)
+        )
+    return target.num_hidden_layers * 3 * width * (width + inner) + target.vocab_size * width
+
+
+def draft_cost(spec: HeadSpec, target: TargetSpec) -> float:
+    """Of making and verifying one draft, in passes of the target."""
+    head = outline(spec)
+    parameters = sum(p.numel() for p in head.parameters()) - head.fc.weight.numel()
+    return parameters / _active_parameters(target) + VERIFYING_A_DRAFT

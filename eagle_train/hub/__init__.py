@@ -1,0 +1,1 @@
+"""Publish a head on the Hugging Face Hub."""

@@ -1,0 +1,80 @@
+"""Time one training step of a SmolLM2-sized head on one long sample of synthetic states."""
+
+import argparse
+import json
+import resource
+import time
+
+import torch
+
+from eagle_train.head.network import Head
+from eagle_train.head.rope import RopeSpec
+from eagle_train.head.spec import GroupedSpec, HeadSpec
+from eagle_train.ops.attention import tiled_attention
+from eagle_train.recipe.model import TrainSettings
+from eagle_train.records import Features
+from eagle_train.training.objective import Objective
+from eagle_train.training.optimizer import HeadOptimizer, Partition
+from eagle_train.training.packing import pack
+
+REPLY = 512
+SPEC = HeadSpec(
+    hidden_size=576,
+    intermediate_size=1536,
+    num_attention_heads=9,
+    attention=GroupedSpec(3, 64),
+    rope=RopeSpec(1e5),
+    max_position_embeddings=262_144,
+    vocab_size=49_152,
+    draft_vocab_size=4096,
+    target_hidden_size=576,
+    aux_layers=(2, 15, 27),
+    fc_norm=True,
+    norm_output=True,
+)
+
+
+def synthetic(tokens: int, teacher: torch.Tensor) -> Features:
+    ids, final = torch.randint(SPEC.draft_vocab_size, (tokens,)), torch.randn(REPLY, SPEC.hidden_size)
+    aux = torch.empty(tokens - 1, SPEC.aux_width, dtype=torch.bfloat16).normal_()
+    top, log_norm = torch.zeros(REPLY, 1), (final @ teacher.T).logsumexp(-1)
+    return Features("", ids, tokens - REPLY, (aux,), top.long(), top, final.bfloat16(), log_norm)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=16_384, help=f"with a reply of {REPLY} among them")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.tokens <= REPLY:
+        parser.error(f"--tokens must be over {REPLY}")
+
+    torch.manual_seed(0)
+    settings, teacher = TrainSettings(), 0.1 * torch.randn(SPEC.draft_vocab_size, SPEC.hidden_size)
+    head = Head(
+        SPEC, torch.randn(SPEC.vocab_size, SPEC.hidden_size).bfloat16(), torch.arange(SPEC.draft_vocab_size)
+    )
+    objective = Objective(head, teacher, settings.unroll, settings.step_decay, tiled_attention)
+    optimizer = HeadOptimizer(dict(head.named_parameters()), settings, Partition())
+    optimizer.schedule(1e-3, 1)
+    sample = synthetic(arguments.tokens, teacher)
+
+    started = time.perf_counter()
+    loss, _ = objective(pack([sample]))
+    loss.backward()
+    optimizer.step()
+    result = {
+        "tokens": arguments.tokens,
+        "seconds": round(time.perf_counter() - started, 2),
+        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 3),
+        "loss": loss.item() / (REPLY - 1),
+    }
+    print(
+        json.dumps(result)
+        if arguments.json
+        else "\n".join(f"{key}: {value}" for key, value in result.items())
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What sharing prefixes saves on agents' sessions: in disk, in capture and in training."""
+
+import argparse
+import json
+import time
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import torch
+
+from eagle_train.formats.folder import read_head
+from eagle_train.ops.attention import tiled_attention
+from eagle_train.pipeline import splits
+from eagle_train.pipeline.run import Run
+from eagle_train.records import common_prefix
+from eagle_train.target.model import Stream
+from eagle_train.teacher.embedded import EmbeddedTeacher
+from eagle_train.training.objective import Objective
+from eagle_train.training.packing import pack
+
+
+def timed(work) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a run whose states are captured")
+    parser.add_argument("head", help="any head for its target and aux layers")
+    arguments = parser.parse_args()
+
+    run = Run.existing(arguments.run)
+    tensors = run.tensors(run.target(run.recipe))
+    head = read_head(arguments.head, tensors).build(tensors)
+    fed = sorted(run.journal.read(key).tokens[:-1] for key in run.store.records)
+    tokens = sum(map(len, fed))
+    distinct = tokens - sum(common_prefix(a, b) for a, b in pairwise(map(torch.tensor, fed)))
+    replies = sum(record.length - record.prompt_length for record in run.store.records.values())
+    aux, final = 2 * head.spec.aux_width, 2 * head.spec.target_hidden_size
+
+    # Capturing each turn alone is slow, so the times are of the conversation with the median count of turns.
+    items = [item for split in ("train", "validation", "test") for item in splits.items(run, split)]
+    conversations = sorted(
+        (list(turns) for _, turns in groupby(items, lambda item: item.conversation)), key=len
+    )
+    keys = [item.key for item in conversations[len(conversations) // 2]]
+    samples, features = [run.journal.read(key) for key in keys], [run.store.read(key) for key in keys]
+    teacher = EmbeddedTeacher(run.recipe, tensors, head.spec.aux_layers)
+    objective = Objective(head, tensors.output_rows(head.draft_ids), 3, 0.8, tiled_attention)
+    objective(pack(features[:1]))[0].backward()
+    result = {
+        "turns": len(fed),
+        "tokens": tokens,
+        "distinct_tokens": distinct,
+        "stored_bytes": run.store.size(),
+        "bytes_of_distinct_tokens": distinct * aux + replies * final,
+        "bytes_at_one_sample_a_turn": tokens * aux + replies * final,
+        "timed_turns": len(keys),
+        "capture_seconds_shared": timed(lambda: list(teacher.capture(samples))),
+        "capture_seconds_apart": timed(
+            lambda: [len(Stream(teacher.model).feed(s.tokens[:-1]).aux) for s in samples]
+        ),
+        "training_seconds_shared": timed(lambda: objective(pack(features))[0].backward()),
+        "training_seconds_apart": timed(lambda: [objective(pack([each]))[0].backward() for each in features]),
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+import json
+import random
+import shlex
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+import eagle_train
+from eagle_train.assess.intervals import gain_interval, length_interval
+from eagle_train.assess.report.ngram import ngram_rounds
+from eagle_train.assess.report.scripts import script_of
+from eagle_train.records import Request
+from eagle_train.target.tokenizer import Tokenizer
+from tests.support import tiny
+from tests.support.runs import refused
+
+HOSTILE = "<img src=x onerror=alert(1)><script>$(id)'\"{{7*7}}"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), set(), []
+        self.feed(path.read_text())
+        self.text = "".join(self.texts)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attrs}
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_a_good_head_ships_and_its_page_has_every_part(long_run):
+    report, page = json.loads((long_run / "report.json").read_text()), Page(long_run / "report.html")
+    low, high = report["comparison"]["head"]["interval"]
+    assert (
+        low < report["acceptance_length"] < high
+        and report["verdict"]["ship"]
+        and "Ship this head" in page.text
+    )
+    assert report["by_k"][2]["acceptance_length"] == report["acceptance_length"]
+    deeper = eagle_train.evaluate(long_run / "head", from_run=long_run, k=5)
+    assert report["by_k"][4]["acceptance_length"] == deeper["acceptance_length"]
+    for part in ("N-gram", "By source", "Latin", "By context", "Training", f"{low:.2f} to {high:.2f}"):
+        assert part in page.text
+    assert report["serve_command"] in page.text and report["sglang_command"] in page.text
+    assert not {"script", "link", "img", "mark"} & page.tags and not {"src", "href"} & page.attributes
+
+
+def test_a_head_no_better_than_the_old_one_does_not_ship(long_run, tmp_path):
+    settings = {"head.grow_vocab": False}
+    report = eagle_train.distill(
+        from_run=long_run, init=long_run / "head", out=tmp_path, epochs=0, settings=settings
+    )
+    assert report["comparison"]["old_head"]["gain_interval"] == [0, 0]
+    (failed,) = [check["message"] for check in report["verdict"]["checks"] if not check["passed"]]
+    assert (
+        "not clearly longer than that of the old head" in failed
+        and "Do not ship" in Page(tmp_path / "report.html").text
+    )
+
+
+def test_hostile_text_stays_text(long_run, target, tmp_path, monkeypatch):
+    head = shutil.copytree(long_run / "head", tmp_path / HOSTILE)
+    traffic = tiny.write_traffic(head / "chat.jsonl", tiny.conversations(4))
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: HOSTILE * len(ids))
+    options = {"target": target, "traffic": traffic, "max_tokens": 12, "settings": {"eval.samples": 2}}
+    result = eagle_train.evaluate(head, report=tmp_path / "report.html", **options)
+    page = Page(tmp_path / "report.html")
+    assert not {"script", "img"} & page.tags and "onerror" not in page.attributes and "mark" in page.tags
+    assert str(traffic) in page.text and HOSTILE * 3 in page.text and HOSTILE * 2 not in json.dumps(result)
+    assert json.loads(shlex.split(result["serve_command"])[-1])["model"] == str(head)
+    assert str(head) in shlex.split(result["sglang_command"])
+    assert "too few conversations" in page.text and not result["verdict"]["ship"]
+
+
+def test_marked_text_is_the_accepted_drafts(long_run, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: "§" * len(ids))
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(3))
+    options = {"target": target, "traffic": traffic, "max_tokens": 30, "settings": {"eval.samples": 3}}
+    result = eagle_train.evaluate(long_run / "head", report=tmp_path / "r.html", **options)
+    marked = [part.partition("</mark>")[0] for part in (tmp_path / "r.html").read_text().split("<mark>")[1:]]
+    assert "".join(marked).count("§") == round((result["acceptance_length"] - 1) * result["rounds"]) > 0
+
+
+def test_a_report_that_cannot_be_written_is_refused_first(run, tmp_path):
+    assert "Cannot write the report" in refused(
+        "eval", run / "head", "--from", run, "--report", tmp_path / "no/r.html"
+    )
+
+
+def test_ngram_drafts_by_hand():
+    #         prompt              | first, then 2 3 has matched: 4 and 5 are right, 6 is not; nothing matches after 9
+    tokens = [1, 2, 3, 4, 5, 6, 2, 3, 4, 5, 9, 8, 7]
+    assert ngram_rounds(tokens, 7, 3) == [2, 0, 0] and ngram_rounds(tokens, 7, 1) == [1, 0, 0, 0]
+
+
+def test_intervals_cover_the_truth_as_often_as_they_claim():
+    """Conversations differ, so intervals over single rounds would be far too narrow."""
+    chance, covered = random.Random(0), 0
+    for _ in range(100):
+        rates = [chance.choice([0.2, 0.8]) for _ in range(30)]
+        groups = [(str(at), [chance.random() < rate for _ in range(40)]) for at, rate in enumerate(rates)]
+        low, high = length_interval(groups)
+        covered += low < 1.5 < high
+    assert 88 <= covered <= 99
+    better = [(name, [1, *rounds[1:]]) for name, rounds in groups]
+    assert 0 < gain_interval(better, groups)[0] < 0.025
+
+
+@pytest.mark.parametrize(
+    ("text", "script"),
+    [("Où est ma carte", "Latin"), ("我的卡在哪里 ok", "Han"), ("где", "Cyrillic"), ("42", "Other")],
+)
+def test_scripts(text, script):
+    assert (
+        script_of(
+            Request("", "", [{"role": "system", "content": "Be kind"}, {"role": "user", "content": text}])
+        )
+        == script
+    )

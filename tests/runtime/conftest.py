@@ -1,0 +1,22 @@
+import pytest
+
+from eagle_train.formats.folder import read_head
+from eagle_train.recipe.model import TargetSettings
+from eagle_train.target.model import TargetModel
+from eagle_train.target.spec import read_target
+from eagle_train.target.tensors import read_tensors
+from tests.support.runs import lines
+
+
+@pytest.fixture(scope="module")
+def loaded(target, long_run):
+    tensors = read_tensors(read_target(target))
+    head = read_head(long_run / "head", tensors).build(tensors)
+    # The random target is unsure of every token, and the head learns that. A real head is far surer.
+    head.lm_head.weight.data *= 8
+    return TargetModel(tensors.spec, TargetSettings(), head.spec.aux_layers), head
+
+
+@pytest.fixture(scope="module")
+def prompts(run):
+    return [row["prompt"] for row in lines(run / "replies.jsonl")]
