@@ -17,8 +17,9 @@ from eagle_train.teacher.commands import serve_command, sglang_command
 TAGS = ["eagle3", "speculative-decoding", "draft-model", "vllm", "sglang", "eagle-train"]
 NAMES_THE_TARGET = "target", "name_or_path"
 SAFE_FLAGS = "--tensor-parallel-size", "--tool-call-parser", "--reasoning-parser"
-SAFE_SWITCHES = "--trust-remote-code", "--enable-auto-tool-choice"
-"""A recipe's other vLLM flags can hold paths and keys."""
+SAFE_SWITCHES = "--trust-remote-code", "--enable-auto-tool-choice", "--language-model-only"
+SAFE_VARIABLES = ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM",)
+"""A recipe's other vLLM flags and variables can hold paths and keys."""
 
 
 def without_paths(value: Any, base_model: str, key: str = "") -> Any:
@@ -39,10 +40,13 @@ def _public(recipe: Recipe, k: int) -> Recipe:
     args = [
         word
         for at, word in enumerate(given)
-        if word in SAFE_FLAGS + SAFE_SWITCHES or (at and given[at - 1] in SAFE_FLAGS)
+        if word.partition("=")[0] in SAFE_FLAGS + SAFE_SWITCHES or (at and given[at - 1] in SAFE_FLAGS)
     ]
+    env = {name: value for name, value in recipe.server.env.items() if name in SAFE_VARIABLES}
     return Recipe().changed(
-        server={"args": args}, eval={"k": k}, target={"trust_remote_code": recipe.target.trust_remote_code}
+        server={"args": args, "env": env},
+        eval={"k": k},
+        target={"trust_remote_code": recipe.target.trust_remote_code},
     )
 
 

@@ -9,7 +9,8 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from eagle_train.errors import EagleTrainError, InputError, first_line
+from eagle_train.errors import EagleTrainError, HeadError, InputError, first_line
+from eagle_train.formats.flat import refuse_other_drafts
 from eagle_train.recipe.model import HubSettings
 from eagle_train.target.repository import Repository
 
@@ -52,6 +53,21 @@ def _explained(repo: Repository) -> Iterator[None]:
         raise EagleTrainError(f"The connection to the Hub failed ({reason})", again) from error
 
 
+def _weights_in(repo: Repository) -> list[str]:
+    """Those of an earlier head. Any other model's are not ours to replace."""
+    present = [
+        file.rfilename for file in HfApi().model_info(repo.name, revision=repo.revision).siblings or []
+    ]
+    if weights := [name for name in present if WEIGHTS.fullmatch(name)]:
+        try:
+            refuse_other_drafts(repo.json("config.json", optional=True), "")
+        except HeadError:
+            raise InputError(
+                f"{repo} holds a model that is not an EAGLE-3 head", "Choose another name."
+            ) from None
+    return weights
+
+
 def check_access(settings: HubSettings) -> bool | None:
     """Refuse now what would fail after the work. Returns whether the repository is private, or None if it is new."""
     repo = destination(settings)
@@ -63,6 +79,7 @@ def check_access(settings: HubSettings) -> bool | None:
             private = bool(HfApi().model_info(repo.name).private)
         except hub_errors.RepositoryNotFoundError:
             return None
+        _weights_in(Repository(repo.name))
     if not private and not settings.public:
         raise InputError(
             f"{repo.name} is public", "Pass --public (hub.public in a recipe), or choose another name."
@@ -86,12 +103,7 @@ def upload(settings: HubSettings, files: Mapping[str, Path | bytes]) -> tuple[st
             api.create_repo(repo.name, private=private)
         if repo.revision:
             api.create_branch(repo.name, branch=repo.revision, exist_ok=True)
-        present = api.model_info(repo.name, revision=repo.revision).siblings or []
-        stale = [
-            file.rfilename
-            for file in present
-            if WEIGHTS.fullmatch(file.rfilename) and file.rfilename not in files
-        ]
+        stale = [name for name in _weights_in(repo) if name not in files]
         operations: list[CommitOperation] = [
             *(CommitOperationAdd(*file) for file in files.items()),
             *map(CommitOperationDelete, stale),

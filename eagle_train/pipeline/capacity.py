@@ -57,7 +57,7 @@ def refuse_what_cannot_fit(
     workload = estimate.measure_workload(requests, recipe, session.target, ASSUMED_REPLY)
     if recipe.head.draft_vocab_size == "auto" and not recipe.head.init:
         spec = replace(spec, draft_vocab_size=min(spec.draft_vocab_size, STEP))
-    needed = estimate.data_bytes(recipe, workload, spec) * states
+    needed = estimate.data_bytes(recipe, workload, spec, run.store.size()) * states
     needed += estimate.weights_bytes(recipe, spec, session.target) * (training and not run.training_began)
     findings = disk_findings(needed, run.folder) + (
         memory_findings(recipe, spec, workload) if training else []

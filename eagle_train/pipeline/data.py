@@ -125,7 +125,12 @@ class DataStages:
                 "Run the same command again.",
             )
         done = run.store if self.states else run.journal
-        run.skipped = {key: why for key, why in run.skipped.items() if key not in done}
+        streamed = run.journal if run.streams and not run.training_began else ()
+        run.skipped = {
+            key: why
+            for key, why in run.skipped.items()
+            if key not in done and (why["permanent"] or key not in streamed)
+        }
         run.skipped |= {
             skip.key: {"reason": skip.reason, "permanent": skip.permanent} for skip in self._skips
         }

@@ -1,186 +1,14 @@
 """`diagnose`: why acceptance is low."""
 
-import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, replace
-from importlib.resources import files
+from dataclasses import asdict
 from typing import Any, Unpack
 
-from eagle_train.assess.diagnosis import templates
-from eagle_train.assess.diagnosis.causes import Evidence, find_causes
 from eagle_train.assess.diagnosis.metrics import read_intervals
-from eagle_train.assess.diagnosis.repairs import layers_to_try
 from eagle_train.assess.diagnosis.signatures import judge
-from eagle_train.assess.diagnosis.trial import Bench
-from eagle_train.assess.gate import config_findings, weight_findings
-from eagle_train.errors import HeadError, InputError
-from eagle_train.formats.config import read_head_config
-from eagle_train.formats.folder import read_head
-from eagle_train.pipeline import splits
-from eagle_train.pipeline.evaluation import Evaluation, open_source
+from eagle_train.errors import InputError
+from eagle_train.pipeline.investigate import investigate
 from eagle_train.pipeline.options import Location, Locations, Options, listed
-from eagle_train.pipeline.run import Run
-from eagle_train.progress import log
-from eagle_train.recipe.model import Recipe
-from eagle_train.records import Features, Finding, Request, Sampling
-from eagle_train.target.spec import TargetSpec, read_target
-from eagle_train.target.tokenizer import Tokenizer
-from eagle_train.teacher.jobs import Renderer
-from eagle_train.teacher.served.http import Server
-from eagle_train.teacher.served.probe import probe
-from eagle_train.teacher.served.teacher import ServedTeacher
-from eagle_train.traffic import open_traffic
-
-REQUESTS, REPLY_TOKENS, OTHER_THINKING = 32, 64, 12
-MOST_BYTES = 8 << 30
-"""Of states held at once. Past it, fewer requests are used."""
-
-
-def _reference_requests() -> list[Request]:
-    """Model-written prompts on everyday subjects, on which any working head gets some drafts right."""
-    lines = files("eagle_train.assess.diagnosis").joinpath("reference_prompts.txt").read_text().splitlines()
-    sampling = Sampling(temperature=0.0, max_tokens=REPLY_TOKENS // 2)
-    return [
-        Request(f"reference-{index}", "", [{"role": "user", "content": line}], sampling=sampling)
-        for index, line in enumerate(lines)
-    ]
-
-
-def _offered(
-    recipe: Recipe, target: TargetSpec, wanted: tuple[int, ...], own: tuple[int, ...]
-) -> tuple[int, ...]:
-    """A running extraction server has only the layers with which it was started."""
-    for url in recipe.server.urls if recipe.server.capture != "transformers" else ():
-        with closing(Server(url, recipe.server)) as server:
-            if states := probe(server, target).states:
-                wanted = tuple(sorted({*own, *(set(wanted) & set(states.layers or own))}))
-    return wanted
-
-
-def _held(features: Iterable[Features]) -> list[Features]:
-    held, size = [], 0
-    for sample in features:
-        if size < MOST_BYTES and len(sample.tokens) - sample.prompt_length > 1:
-            pieces = tuple(piece.bfloat16() for piece in sample.aux_rows(0, len(sample.tokens)))
-            held.append(replace(sample, aux=pieces))
-            size += sum(piece.nbytes for piece in pieces)
-    return sorted(held, key=lambda sample: sample.key)
-
-
-def _renderers(evaluation: Evaluation) -> tuple[Renderer | None, Renderer | None]:
-    """The server's, and the target's own."""
-    teacher, local = evaluation.teacher, None
-    with suppress(InputError):
-        local = Tokenizer(evaluation.tensors.spec, evaluation.recipe.target.trust_remote_code)
-    return next(iter(teacher.fleet.values())).renderer if isinstance(teacher, ServedTeacher) else None, local
-
-
-def _template_findings(
-    served: Renderer | None,
-    local: Renderer | None,
-    head: Location,
-    target: TargetSpec,
-    requests: Sequence[Request],
-) -> Iterator[Finding]:
-    if served and local:
-        fix = "Check the server's --chat-template and its default template switches."
-        yield from templates.compare(served, local, requests, "The server and the target's own template", fix)
-    with suppress(InputError):
-        named = read_head_config(head, None).target
-        if local and named and named != target.repository.name:
-            names = f"The templates of this target and of {named}, for which the head was made,"
-            yield from templates.compare(
-                local, Tokenizer(read_target(named), False), requests, names, "Use the latter."
-            )
-    if used := served or local:
-        yield from templates.check_turns(used, requests)
-
-
-def _requests(stack: ExitStack, recipe: Recipe, traffic: list[str]) -> list[Request]:
-    """The limit counts conversations, and one turn of each is enough."""
-    found = stack.enter_context(open_traffic(traffic, recipe.traffic, hold_out=False))
-    switches = recipe.generate.chat_template_kwargs
-    last = {request.conversation: request for request in found.requests()}
-    return [replace(r, template_kwargs=switches | r.template_kwargs) for r in last.values()]
-
-
-def _by_experiment(
-    head: Location, traffic: list[str], recipe: Location | None, from_run: Location | None, options: Options
-) -> tuple[dict[str, Any], list[Finding]]:
-    if not traffic and from_run is None:
-        raise InputError("No traffic was given", "Pass --traffic PATH, or --from RUN.")
-    under = {"generate": {"max_tokens": REPLY_TOKENS}}
-    source, settings, tensors = open_source(recipe, options, from_run, traffic, under)
-    settings = settings.changed(traffic={"limit": options.get("limit") or REQUESTS})
-    target = tensors.spec
-    try:
-        stored = read_head(head, tensors)
-    except HeadError as error:
-        return {}, [Finding(error.code, "error", f"{error.cause}.", error.fix)]
-    spec = stored.config.spec
-    static = [f for f in config_findings(head, spec, target) if f.code in ("aux_layers", "context_too_short")]
-    layers = _offered(settings, target, layers_to_try(spec, target), spec.aux_layers)
-
-    with Evaluation(settings, tensors, stored, layers) as evaluation:
-        requests = _requests(evaluation, settings, traffic) if traffic else []
-        keys = [r.key for r in requests] or (
-            splits.keys(source, "test")[: settings.traffic.limit] if source else []
-        )
-        rendering, others = [], []
-        if _has_a_teacher(evaluation, source, keys):
-            served, local = _renderers(evaluation)
-            reference = _reference_requests()
-            rendering = list(_template_findings(served, local, head, target, requests or reference))
-            used = served or local
-            flipped = templates.with_other_thinking(used, requests[:OTHER_THINKING]) if used else []
-            others = reference + [replace(request, key=f"other-{request.key}") for request in flipped]
-        everything = [*keys, *(request.key for request in others)]
-        held = _held(
-            evaluation.features(evaluation.material(everything, requests + others, source), len(everything))
-        )
-        if not (own := [sample for sample in held if sample.key in keys]):
-            raise evaluation.nothing_to_score()
-        command = [
-            "eagle-train",
-            "distill",
-            *map(str, [recipe] if recipe else []),
-            "--target",
-            str(target.repository),
-        ]
-        command += [word for path in traffic for word in ("--traffic", path)] or ["--from", str(from_run)]
-        command += [word for url in settings.server.urls for word in ("--server", url)]
-        log.info("Trying other layers, rope settings and shifts.")
-        result, causes = find_causes(
-            Evidence(
-                Bench(evaluation.head, evaluation.layers, settings.eval.k),
-                target,
-                traffic=own,
-                reference=[sample for sample in held if sample.key.startswith("reference-")],
-                other_thinking=[replace(s, key=s.key[6:]) for s in held if s.key.startswith("other-")],
-                trained_context=stored.config.trained_context,
-                doubts=[
-                    replace(finding, code="wrong_target") for finding in weight_findings(stored, tensors)
-                ],
-                distill=shlex.join([*command, "--out", "NEW"]),
-                retrain=shlex.join([*command, "--out", "NEW", "--init", str(head)]),
-            )
-        )
-    errors = [finding for finding in static if finding.severity == "error"]
-    return result, errors + rendering + causes + [finding for finding in static if finding not in errors]
-
-
-def _has_a_teacher(evaluation: Evaluation, source: Run | None, keys: Sequence[str]) -> bool:
-    """Without one, a run's stored states still allow all but the trial of other layers and of other prompts."""
-    own = evaluation.stored.config.spec.aux_layers
-    try:
-        return evaluation.teacher is not None
-    except InputError as error:
-        if not (source and source.has_layers(own) and all(key in source.store for key in keys)):
-            raise
-        log.warning("Only the run's stored states are used. %s.", error.cause)
-        evaluation.layers = own
-        return False
+from eagle_train.records import Finding
 
 
 def diagnose(
@@ -202,7 +30,7 @@ def diagnose(
     if metrics is not None:
         result["metrics"], findings = judge(read_intervals(str(metrics)))
     if head is not None:
-        measured, causes = _by_experiment(head, listed(traffic), recipe, from_run, options)
+        measured, causes = investigate(head, listed(traffic), recipe, from_run, options)
         result, findings = measured | result, causes + findings
     return result | {
         "healthy": all(finding.severity == "info" for finding in findings),

@@ -112,12 +112,12 @@ def aux_bytes(recipe: Recipe, spec: HeadSpec) -> int:
     return width + 2 * width // math.gcd(width, BLOCK) if recipe.store.dtype == "int8" else 2 * width
 
 
-def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec) -> int:
-    """The store and the journal."""
+def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec, stored: int = 0) -> int:
+    """What the store and the journal gain, where the store has `stored` bytes already."""
     rows = workload.distinct_prompt_tokens + workload.reply_tokens - workload.requests
     ids = 9 * (workload.prompt_tokens + workload.reply_tokens) + 1000 * workload.requests
     states = aux_bytes(recipe, spec) * rows + (2 * spec.target_hidden_size + 12) * workload.reply_tokens
-    return int(min(states, recipe.store.half_cap)) + ids
+    return int(min(states, recipe.store.half_cap - stored)) + ids
 
 
 def weights_bytes(recipe: Recipe, spec: HeadSpec, target: TargetSpec) -> int:
@@ -150,7 +150,7 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
         live = min(live, steps(recipe, workload)[1] // ranks + 1)
         prompts = workload.distinct_prompt_tokens / max(workload.reply_tokens, 1)
         live = min(live, math.ceil(compute.micro_batch_tokens / (1 + CONTEXT_ROW_COST * prompts)))
-        context = max(workload.longest_prompt, round(live * prompts))
+        context = workload.longest_prompt + round(live * prompts)
     queries, keys, values = (heads * each for heads, each in outline(spec).stack[0].self_attn.shapes)
     step_row = spec.num_hidden_layers * (
         size * (16 * width + 4 * spec.intermediate_size) + 4 * (5 * queries + 2 * keys + 2 * values)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagle_train.errors import InputError
+from eagle_train.files import remove
 from eagle_train.pipeline.options import Location, listed
 from eagle_train.pipeline.run import Run, locked
 from eagle_train.progress import log
@@ -27,6 +28,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
         kept = {row.key for row in opened.rows} - keys
         opened.store.remove(set(opened.store.records) - kept)
         opened.journal.remove(set(opened.journal.entries) - kept)
+        remove(opened.folder / "server-states")
         earlier = opened.set_training_aside() if rows and opened.training_began else None
         opened.rows = [row for row in opened.rows if row.key in kept]
         opened.state["forgotten"] = sorted({*forgotten, *ids, *keys, *(row.conversation for row in rows)})

@@ -68,6 +68,16 @@ def check_compute(recipe: Recipe) -> None:
     """Refuse now what would fail only after the data is made."""
     if streams_from_a_launched_server(recipe):
         _check_server_beside_training(recipe)
+    elif (
+        recipe.store.max_gb
+        and not recipe.server.urls
+        and torch.cuda.is_available()
+        and rank_count(recipe) > 1
+    ):
+        raise InputError(
+            "Under store.max_gb, each rank would load the target onto the training GPUs",
+            "Pass --server, or --nproc 1.",
+        )
     if not launched() and 0 < torch.cuda.device_count() < rank_count(recipe):
         raise InputError(
             f"--nproc is {rank_count(recipe)}, and this node has {torch.cuda.device_count()} GPUs",

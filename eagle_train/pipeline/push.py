@@ -76,8 +76,11 @@ def push(
 ) -> dict[str, Any]:
     """Upload the head's own files and a card in one commit. The target is by default the one that the head names."""
     run = _run_of(Repository.at(head))
-    if run and recipe is None and options.get("hf_overrides") is None:
-        options["hf_overrides"] = run.recipe.target.hf_overrides
+    if run and recipe is None:
+        inherited = run.recipe.flat("target") | {
+            f"server.{key}": getattr(run.recipe.server, key) for key in ("args", "env")
+        }
+        options["settings"] = inherited | dict(options.get("settings") or {})
     if resolve(recipe, options).target.model is None:
         options["target"] = run.recipe.target.model if run else read_head_config(head, None).target
         if not options["target"]:

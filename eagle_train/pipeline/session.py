@@ -124,10 +124,14 @@ class Session:
 
     def stored(self) -> set[str]:
         """The requests that need no more disk."""
-        borrowed = (
-            self.source.store.records if self.source and self.source.has_layers(self.head.aux_layers) else ()
-        )
-        return {*self.run.store.records, *self.run.skipped, *borrowed}
+        borrowed = self.source.store.records if self.source and self._suits(self.source) else ()
+        streamed = self.run.journal.entries if self.run.streams and self.run.training_began else ()
+        return {*self.run.store.records, *self.run.skipped, *borrowed, *streamed}
+
+    def _suits(self, source: Run) -> bool:
+        """Whether its states are of these layers, and at least as precise as asked."""
+        precise = self.recipe.store.dtype == "int8" or source.store.fingerprint.get("store.dtype") != "int8"
+        return precise and source.has_layers(self.head.aux_layers)
 
     def begin(self, rows: list[Row]) -> None:
         """Record the settings and the requests, and bring in the target's tensors and any work to reuse."""
@@ -169,8 +173,11 @@ class Session:
                 # Without --server, the target is left alone even for faults that may have passed.
                 settled = {} if self.recipe.server.urls else {"permanent": True}
                 run.skipped.setdefault(row.key, source.skipped[row.key] | settled)
-        if not source.has_layers(self.head.aux_layers):
-            log.info("%s has no states for these aux layers, so only its replies are reused.", source.folder)
+        if not self._suits(source):
+            log.info(
+                "%s has no states of these aux layers and this type, so only its replies are reused.",
+                source.folder,
+            )
         elif any(row.key in source.store and row.key not in run.store for row in run.rows):
             run.store.borrow(source.store, [row.key for row in held_out_first(run.rows)])
             run.state.setdefault("capture", source.state.get("capture"))

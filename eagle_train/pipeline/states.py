@@ -61,7 +61,8 @@ class RunStates(ExitStack):
         teacher = self._teacher
 
         def finish() -> list[Features]:
-            with nullcontext() if isinstance(teacher, ServedTeacher) else self._alone:
+            remote = isinstance(teacher, ServedTeacher) and teacher.method != "transformers"
+            with nullcontext() if remote else self._alone:
                 made = self._capture(teacher, samples)
             return stored + [made[key] for key in keys if key in made]
 

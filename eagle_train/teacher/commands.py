@@ -1,6 +1,7 @@
 """The vLLM command lines that we start or print."""
 
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -11,6 +12,7 @@ from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 
 CONNECTOR_FOLDER = Path(__file__).parent / "plugin"
+SECRET, HIDDEN = re.compile(r"(key|token|secret|password)$", re.IGNORECASE), "YOUR_SECRET"
 
 
 def base_arguments(recipe: Recipe, target: TargetSpec) -> list[str]:
@@ -30,12 +32,27 @@ def shell_line(environment: Mapping[str, str], arguments: Sequence[str]) -> str:
     return shlex.join(["env", *assignments, *arguments] if assignments else arguments)
 
 
+def _without_secrets(arguments: Sequence[str]) -> list[str]:
+    words, hiding = [], False
+    for word in arguments:
+        if word.startswith("--"):
+            flag, equals, _ = word.partition("=")
+            hiding = bool(SECRET.search(flag))
+            words.append(f"{flag}={HIDDEN}" if hiding and equals else word)
+        else:
+            words.append(HIDDEN if hiding else word)
+    return words
+
+
 def serve_command(recipe: Recipe, target: TargetSpec, head: Repository) -> str:
+    """It goes into reports, so the recipe's keys are left for the user to fill in."""
     speculation = {"method": "eagle3", "model": head.name, "num_speculative_tokens": recipe.eval.k}
     speculation |= {"revision": head.revision} if head.revision else {}
-    return shell_line(
-        recipe.server.env, [*base_arguments(recipe, target), "--speculative-config", json.dumps(speculation)]
-    )
+    environment = {
+        name: HIDDEN if SECRET.search(name) else value for name, value in recipe.server.env.items()
+    }
+    arguments = _without_secrets(base_arguments(recipe, target))
+    return shell_line(environment, [*arguments, "--speculative-config", json.dumps(speculation)])
 
 
 def sglang_command(recipe: Recipe, target: TargetSpec, head: Repository, window: int | None) -> str:

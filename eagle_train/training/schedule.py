@@ -64,9 +64,11 @@ def cost(items: Sequence[Item]) -> float:
 
 
 def _fill(items: Sequence[Item], limit: float) -> list[list[Item]]:
+    """One history is free, or the turns of a long session would each go alone and each compute it."""
     groups: list[list[Item]] = []
     for item in items:
-        if not groups or cost([*groups[-1], item]) > limit:
+        joined = [*groups[-1], item] if groups else []
+        if not joined or cost(joined) - CONTEXT_ROW_COST * max(each.prompt_tokens for each in joined) > limit:
             groups.append([])
         groups[-1].append(item)
     return groups

@@ -122,3 +122,15 @@ def test_scripts(text, script):
         )
         == script
     )
+
+
+def test_the_recipes_secrets_stay_out_of_the_report(run, tmp_path):
+    server = {
+        "server.args": ["--api-key", "hush", "--hf-token=hush", "--max-num-batched-tokens", "64"],
+        "server.env": {"HF_TOKEN": "hush"},
+    }
+    result = eagle_train.evaluate(run / "head", from_run=run, report=tmp_path / "r.html", settings=server)
+    assert (
+        "hush" not in json.dumps(result) + (tmp_path / "r.html").read_text()
+        and "tokens 64" in result["serve_command"]
+    )

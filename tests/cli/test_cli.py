@@ -1,4 +1,5 @@
 import inspect
+import os
 import re
 import runpy
 import subprocess
@@ -106,3 +107,11 @@ def test_plans_estimates_are_close_to_a_real_run(run, target, traffic):
     assert estimates["disk_bytes"] == pytest.approx(
         sum(p.stat().st_size for p in run.rglob("*") if p.is_file()), rel=0.1
     )
+
+
+def test_the_shell_completes_commands():
+    asked = {"_EAGLE_TRAIN_COMPLETE": "complete_bash", "COMP_WORDS": "eagle-train di", "COMP_CWORD": "1"}
+    result = subprocess.run(
+        [sys.executable, "-m", "eagle_train"], env=os.environ | asked, capture_output=True, text=True
+    )
+    assert set(result.stdout.split()) == {"diagnose", "distill"}

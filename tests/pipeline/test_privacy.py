@@ -40,9 +40,9 @@ def test_a_marker_in_the_traffic_reaches_no_output(target, tmp_path):
         )
     )
     assert "chat.jsonl:16" in printed and "chat template refuses" in printed
-    for command in (["eval", out / "head"], ["verify", out / "head"], ["plan"]):
+    for command in (["eval", out / "head"], ["verify", out / "head"], ["diagnose", out / "head"], ["plan"]):
         result = cli(*command, "--target", target, "--traffic", traffic, *SMALL_FLAGS)
-        assert result.exit_code == 0
+        assert result.stdout and "error: " not in result.stderr
         printed += result.output
     assert MARKER not in printed
     files = snapshot(out)

@@ -114,6 +114,14 @@ def test_eight_bit_states_train_alike_stored_and_streamed(run, target, traffic, 
     assert_similar_training(tmp_path / "streamed", tmp_path / "stored")
     ours, exact = (lines(folder / "metrics.jsonl")[-1]["loss"] for folder in (tmp_path / "stored", run))
     assert ours == pytest.approx(exact, rel=0.01) and ours != exact
+    eagle_train.capture(
+        from_run=tmp_path / "stored", out=tmp_path / "again", settings={"store.dtype": "bfloat16"}
+    )
+    again, first = Run(tmp_path / "again").store, Run(run).store
+    key = next(iter(first.records))
+    torch.testing.assert_close(
+        torch.cat(again.read(key).aux), torch.cat(first.read(key).aux), rtol=2**-7, atol=1e-4
+    )
 
 
 def test_a_full_disk_loses_nothing(run, target, traffic, tmp_path, monkeypatch):
@@ -186,3 +194,27 @@ def test_a_history_that_the_template_rewrites_is_stored_and_trained_as_a_tree(ta
     torch.testing.assert_close(
         last_checkpoint(tree), last_checkpoint(tmp_path / "apart"), atol=2e-4, rtol=1e-3
     )
+
+
+def test_beside_a_plain_server_the_target_here_takes_one_batch_at_a_time(run, target, tmp_path):
+    with serving(Mock(target)) as plain:
+        eagle_train.train(
+            from_run=run, out=tmp_path, server=plain.url, settings={"store.max_gb": fifth_of(run)}
+        )
+    assert_similar_training(tmp_path, run)
+
+
+def test_a_server_that_dies_while_streaming_ends_the_run_which_then_resumes(
+    run, mocks, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(http, "FIRST_WAIT", 0.002)
+    (dying, other), options = (
+        mocks,
+        {"from_run": run, "out": tmp_path / "run", "settings": {"store.max_gb": fifth_of(run)}},
+    )
+    dying.fault = lambda text, attempt: dying.stop() and None if len(dying.prompts) == 60 else None
+    with pytest.raises(EagleTrainError, match="stopped answering"):
+        eagle_train.train(server=dying.url, **options)
+    assert lines(tmp_path / "run/metrics.jsonl")
+    eagle_train.train(server=other.url, **options)
+    assert_similar_training(tmp_path / "run", run)

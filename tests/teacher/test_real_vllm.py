@@ -205,7 +205,10 @@ def test_diagnose_through_servers(servers, model, long_run, traffic, tmp_path):
     )
 
 
-def test_a_launched_server_is_stopped_before_training(model, long_traffic, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cap", [None, 0.001])
+def test_a_launched_server_is_stopped_once_no_states_are_needed(
+    model, long_traffic, tmp_path, monkeypatch, cap
+):
     from eagle_train.pipeline import launch
 
     def ours():
@@ -219,10 +222,13 @@ def test_a_launched_server_is_stopped_before_training(model, long_traffic, tmp_p
         target=model,
         traffic=long_traffic,
         out=tmp_path,
-        settings=SMALL | vllm.SETTINGS | {"server.launch": True},
+        settings=SMALL | vllm.SETTINGS | {"server.launch": True, "store.max_gb": cap},
     )
-    assert alive == [[]] and not (tmp_path / "server-states").exists()
-    assert_equals_transformers(tmp_path, model)
+    assert bool(alive[0]) == bool(cap) and not ours() and not (tmp_path / "server-states").exists()
+    if cap:
+        assert len(Run(tmp_path).store) < 13 and (tmp_path / "head").exists()
+    else:
+        assert_equals_transformers(tmp_path, model)
 
 
 HEADS = {

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle_train.recipe.model import TrainSettings
-from eagle_train.training.schedule import Item, cost, plan_steps, rate_factor, share
+from eagle_train.training.schedule import CONTEXT_ROW_COST, Item, cost, plan_steps, rate_factor, share
 
 sizes = st.lists(
     st.tuples(st.integers(0, 5), st.integers(1, 3000), st.integers(1, 300)), min_size=1, max_size=30
@@ -22,7 +22,8 @@ def test_every_sample_goes_to_one_rank_and_all_ranks_take_equally_many_batches(r
     shares = share(step, ranks, limit)
     assert Counter(item for own in shares for batch in own for item in batch) == Counter(step)
     assert len(shares) == ranks and len({len(own) for own in shares}) == 1
-    assert all(len(batch) < 2 or cost(batch) <= limit for own in shares for batch in own)
+    for batch in (batch for own in shares for batch in own if len(batch) > 1):
+        assert cost(batch) - CONTEXT_ROW_COST * max(item.prompt_tokens for item in batch) <= limit
 
 
 def test_ranks_are_balanced_by_cost_not_by_count():
@@ -43,3 +44,8 @@ def test_the_rate_rises_then_falls():
     assert [rate_factor(step, 6, 0.4) for step in range(6)] == pytest.approx(
         [1 / 3, 2 / 3, 1, 0.75, 0.5, 0.25]
     )
+
+
+def test_the_turns_of_a_long_session_share_a_micro_batch():
+    turns = [Item(str(turn), "session", 100_000 + 1000 * turn, 500) for turn in range(12)]
+    assert [len(batch) for batch in share(turns, 1, 4096)[0]] == [8, 4]

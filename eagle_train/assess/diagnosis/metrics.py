@@ -41,14 +41,13 @@ def _field(line: str, label: str) -> float | None:
 
 def _vllm(line: str, where: str) -> Interval | None:
     accepted, drafted = _field(line, "Accepted"), _field(line, "Drafted")
-    if accepted is None or not drafted:
+    if accepted is None or not drafted or not re.search(r"Drafted: \d+ tokens", line):
         return None
     rates = re.search(rf"Per-position acceptance rate: ((?:{NUMBER}(?:, )?)+)", line)
     per_position = tuple(map(float, re.findall(NUMBER, rates[1]))) if rates else ()
-    length = _field(line, "Mean acceptance length")
+    # The line's own length once left out the target's token.
+    length = 1 + sum(per_position) if per_position else None
     rounds = drafted / max(len(per_position), 1)
-    if per_position and length is None:
-        length = 1 + accepted / rounds
     return Interval(
         where, rounds, length or 1 + accepted / drafted, accepted / drafted, per_position, bool(length)
     )

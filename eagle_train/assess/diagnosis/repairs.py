@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from eagle_train.assess.diagnosis.trial import Bench, Trial, Wiring
+from eagle_train.assess.figures import LOW_FIRST_DRAFT
 from eagle_train.errors import InputError
 from eagle_train.head.rope import RopeSpec
 from eagle_train.head.spec import HeadSpec
@@ -15,6 +16,8 @@ ALL_LAYERS_UP_TO = 1 << 15
 """Values a token. A wider target gives only the layers near the head's and near the engines' default."""
 SEARCH_SAMPLES = 8
 OTHER_THETAS = 1e4, 1e6
+SMALLEST_GAIN, SMALLEST_WHILE_POOR = 0.03, 0.15
+"""A head that stays poor gains a little from any change that suits its errors."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ class Experiment:
     """The field of the wiring that was changed."""
     before: Trial
     after: Trial
+
+    @property
+    def helps(self) -> bool:
+        return self.after.beats(
+            self.before, SMALLEST_WHILE_POOR if self.after.first < LOW_FIRST_DRAFT else SMALLEST_GAIN
+        )
 
 
 def _near(layers: tuple[int, ...], target: TargetSpec) -> list[tuple[int, ...]]:
@@ -93,7 +102,7 @@ def repair(
     """The first round's experiments; those that helped, each on top of the last; and the head after them."""
     kinds, helped = {"aux_layers", "rope", "shift"}, []
     first = latest = list(experiments(bench, samples, now, target, kinds))
-    while better := [each for each in latest if each.after.beats(each.before)]:
+    while better := [each for each in latest if each.helps]:
         helped.append(best := max(better, key=lambda each: each.after.length - each.before.length))
         now = bench.run(samples, best.after.wiring)
         kinds.remove(best.kind)

@@ -8,7 +8,7 @@ from eagle_train.assess.diagnosis.metrics import Interval
 from eagle_train.assess.figures import LOW_FIRST_DRAFT
 from eagle_train.records import Finding
 
-NOISE_ROUNDS = 50
+NOISE_ROUNDS = 40
 """An interval with fewer rounds says nothing by itself."""
 LASTING_ROUNDS = 200
 DEAD_LENGTH, WORKING_LENGTH, LOW_LENGTH = 1.03, 1.3, 1.5

@@ -13,8 +13,7 @@ from eagle_train.records import Features
 from eagle_train.training.scoring import Scored, score, total
 
 SURE = 0.998
-SMALLEST_GAIN = 0.03
-"""Relative. A change must gain this much, and surely, as many are tried."""
+"""High, as many changes are tried."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ class Trial:
         runs = [run for scored in self.scores for run in scored.runs]
         return sum(run > 0 for run in runs) / max(len(runs), 1)
 
-    def beats(self, other: "Trial", by: float = SMALLEST_GAIN) -> bool:
+    def beats(self, other: "Trial", by: float) -> bool:
+        """Surely, and by at least this share of the length."""
         if self.length < (1 + by) * other.length:
             return False
         ours, theirs = ([(s.key, s.rounds(self.k)) for s in trial.scores] for trial in (self, other))

@@ -51,4 +51,4 @@ def relearned_map(trial: Trial, samples: Sequence[Features]) -> float | None:
     by_row = [list(zip(s.first_drafts, replies[s.key][1:], strict=True)) for s in trial.scores]
     by_token = [list(zip(replies[s.key], replies[s.key][1:], strict=False)) for s in trial.scores]
     learned = _table_accuracy(by_row)
-    return learned if learned > max(1.3 * trial.first + 0.05, 0.8 * _table_accuracy(by_token)) else None
+    return learned if learned > max(trial.first + 0.08, 0.8 * _table_accuracy(by_token)) else None

@@ -60,6 +60,7 @@ def managed_server(
     port, states, log_file = free_port(), folder / "server-states", folder / "vllm.log"
     variables, arguments = extraction_command(recipe, target, layers, states)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+    remove(states)  # A killed run leaves its files.
     log.info("Starting vLLM. Its log is %s.", log_file)
     with log_file.open("ab") as output:
         try:

@@ -71,6 +71,13 @@ def run_all(
     alive = set(servers) - dead or set(servers)
     slots = len(alive) * concurrency
 
+    over, posting = threading.Event(), threading.Lock()
+
+    def end(event: _Ended) -> None:
+        """Other passes share the budget, so what is held must come back even after this one has failed."""
+        with posting:
+            event.held.close() if over.is_set() else done.put(event)
+
     def serve(server: Server) -> None:
         while (item := todo.get()) is not _STOP:
             held = ExitStack()
@@ -79,12 +86,12 @@ def run_all(
                     raise Unreachable
                 for result in work(server, item, held):
                     done.put(result)
-                done.put(_Ended(held))
+                end(_Ended(held))
             except Unreachable:
-                done.put(_Ended(held, lost=(server, item)))
+                end(_Ended(held, lost=(server, item)))
                 return
             except BaseException as error:
-                done.put(_Ended(held, error))
+                end(_Ended(held, error))
 
     # The first thread gets the first item, so short lists must not all start with the same server.
     for server in random.Random().sample(list(alive), len(alive)) * concurrency:
@@ -112,6 +119,11 @@ def run_all(
                 pending -= 1
     finally:
         alive.clear()
+        with posting:
+            over.set()
+        while not done.empty():
+            if isinstance(event := done.get(), _Ended):
+                event.held.close()
         for _ in range(slots):
             todo.put(_STOP)
 

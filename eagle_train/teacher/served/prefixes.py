@@ -12,6 +12,8 @@ from eagle_train.records import Features, common_prefix
 RECENT = 4
 """A conversation's turns are sent together, so the best prefix is nearly always among the last few."""
 FEWEST_SKIPPED = 64
+LONGEST_WAIT = 48
+"""The most claims that may wait in a line. Behind a slow request, their states pile up in memory."""
 
 
 @dataclass(eq=False)
@@ -28,6 +30,17 @@ class Claim:
     def ready(self) -> bool:
         """Whether the parent has ended."""
         return self.parent is None or self.parent.failed or self.parent.features is not None
+
+    def can_serve(self) -> bool:
+        """Whether its states are here, or can be expected soon."""
+        claim: Claim | None = self
+        for _ in range(LONGEST_WAIT):
+            if claim is None or claim.features is not None:
+                return True
+            if claim.failed:
+                return False
+            claim = claim.parent
+        return False
 
     def fulfil(self, own: Features) -> Features | None:
         """Put the parent's rows before those that came. None if the parent failed."""
@@ -51,7 +64,7 @@ class Prefixes:
         with self._lock:
             for earlier in self._recent:
                 shared = min(common_prefix(claim.prompt, earlier.prompt), most)
-                if not earlier.failed and shared >= max(claim.skipped + 1, FEWEST_SKIPPED):
+                if shared >= max(claim.skipped + 1, FEWEST_SKIPPED) and earlier.can_serve():
                     claim.parent, claim.skipped = earlier, shared
             self._recent.append(claim)
         return claim

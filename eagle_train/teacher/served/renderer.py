@@ -66,8 +66,9 @@ class ServerRenderer:
         try:
             tokenized = _ids(self.server.json("/tokenize", body), "tokens")
         except Refused:
-            if (served := self._from_chat_endpoint(body)) is None:
-                raise
+            with self.room(len(json.dumps(body)) // 2):
+                if (served := self._from_chat_endpoint(body)) is None:
+                    raise
             return served
         with self._lock:
             count = self._agreed[kind]
