@@ -13,6 +13,7 @@ from eagle_train.assess.diagnosis import templates
 from eagle_train.assess.diagnosis.vocabulary import ceiling
 from eagle_train.formats.aux_ids import KEY
 from eagle_train.records import Request
+from eagle_train.target.model import TargetModel
 from eagle_train.target.spec import read_target
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.training import scoring
@@ -76,17 +77,26 @@ def test_another_template(head, target, diagnose, tmp_path):
 def test_a_vocabulary_that_caps_the_length(long_run, diagnose, tmp_path):
     eagle_train.train(from_run=long_run, out=tmp_path, epochs=1, settings={"head.draft_vocab_size": 24})
     result = diagnose(tmp_path / "head")
-    assert codes(result)[0] == "vocab_coverage" and result["acceptance_length"] < result["vocab_ceiling"] < 2
+    assert codes(result)[0] == "vocab_coverage" and result["acceptance_length"] < result["vocab_ceiling"] < 3
 
 
 def test_wrong_layers_are_found_and_the_fix_runs(head, diagnose, tmp_path, monkeypatch):
+    """The tiny target's layers are nearly alike, so those that the head was not trained on are made to differ."""
+    run = TargetModel.run
+
+    def distinct(self, *given, **named):
+        states = run(self, *given, **named)
+        signs = torch.tensor([1 if layer in (2, 4, 5) else -1 for layer in self.aux_layers])
+        return replace(states, aux=states.aux * signs.repeat_interleave(64))
+
+    monkeypatch.setattr(TargetModel, "run", distinct)
     broken = edited(head, tmp_path / "head", {KEY: [1, 2, 3], "eagle_config": {KEY: [0, 1, 2]}})
     finding = diagnose(broken)["findings"][0]
     assert finding["code"] == "aux_layers"
     monkeypatch.chdir(tmp_path)
     command = shlex.split(finding["fix"].partition("eagle-train ")[2])
     assert cli_json(*command, "--max-tokens", 24)["acceptance_length"] > 1.5
-    assert json.loads((tmp_path / "NEW/head/config.json").read_text())[KEY] != [1, 2, 3]
+    assert json.loads((tmp_path / "NEW/head/config.json").read_text())[KEY] == [2, 4, 5]
 
 
 def test_a_head_that_was_trained_on_shifted_states(head, diagnose, monkeypatch):

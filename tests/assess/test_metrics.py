@@ -47,7 +47,7 @@ LOGS = {
     ),
     "too few drafts": ([line(20, 0, 0)], ["not_run"], 1.0),
     "quiet intervals add up": ([line(20, 0.1, 0)] * 20, ["low_acceptance"], 1.1),
-    "never worked": ([line(500, 0.008, 0, 0)] * 2, ["low_acceptance"], 1.01),
+    "never worked": ([line(500, 0.008, 0, 0)] * 2, ["low_acceptance"], 1.008),
     "collapse and recovery": ([GOOD, line(500, 0, 0, 0), GOOD], ["collapse"], 2.0),
     "stuck from the start": ([line(300, 1)], ["stuck_acceptance"], 2.0),
     "the first V1 form": (
@@ -98,7 +98,7 @@ def test_the_field_logs(families, name, found, advice):
     "save", [gzip.compress, lambda data: data.decode().replace("\n", "\r\n").encode("utf-16")]
 )
 def test_a_log_as_people_save_it(tmp_path, save):
-    (tmp_path / "log").write_bytes(save(f"\x1b[36m{GOOD}\x1b[0m\n{GOOD}\n{GOOD[:150]}".encode()))
+    (tmp_path / "log").write_bytes(save(f"\x1b[36m{GOOD}\x1b[0m\n{GOOD}\n{GOOD[:198]}".encode()))
     assert eagle_train.diagnose(metrics=tmp_path / "log")["metrics"]["rounds"] == 1000
 
 

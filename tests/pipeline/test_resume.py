@@ -126,7 +126,7 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(
 
 
 def test_stopped_while_taking_over_another_runs_work(run, tmp_path, monkeypatch, work):
-    def interrupt(self, other):
+    def interrupt(self, *given):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):

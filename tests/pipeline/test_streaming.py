@@ -88,7 +88,7 @@ def test_a_sample_that_cannot_be_captured_again_is_left_out_and_many_stop_the_ru
     eagle_train.train(out=tmp_path / "one", **options)
     assert "left out of its batch (1 so far)" in caplog.text
     mock.fault = lambda text, attempt: "nan" if "u 0/" in text else None
-    with pytest.raises(EagleTrainError, match=r"11 (samples|of the latest)"):
+    with pytest.raises(EagleTrainError, match="samples could not be captured again"):
         eagle_train.train(out=tmp_path / "many", **options)
 
 

@@ -100,7 +100,8 @@ def test_a_batch_gives_each_prompt_the_targets_tokens_and_its_own_rounds(target,
 
 def test_a_tree_takes_fewer_rounds_than_a_chain(loaded, prompts):
     chain, tree = (
-        sum(len(m.rounds) for m in replies(loaded, prompts[:16], how, max_tokens=30)) for how in WAYS.values()
+        sum(len(m.rounds) for m in replies(loaded, prompts[:16], how, lambda reply: False, max_tokens=30))
+        for how in WAYS.values()
     )
     assert tree < chain
 

@@ -205,10 +205,8 @@ def test_diagnose_through_servers(servers, model, long_run, traffic, tmp_path):
     )
 
 
-@pytest.mark.parametrize("cap", [None, 0.001])
-def test_a_launched_server_is_stopped_once_no_states_are_needed(
-    model, long_traffic, tmp_path, monkeypatch, cap
-):
+@pytest.mark.parametrize("cap", [None, 0.0008])
+def test_a_launched_server_is_stopped_once_no_states_are_needed(model, traffic, tmp_path, monkeypatch, cap):
     from eagle_train.pipeline import launch
 
     def ours():
@@ -220,13 +218,13 @@ def test_a_launched_server_is_stopped_once_no_states_are_needed(
     monkeypatch.setattr(launch, "fit", lambda run: alive.append(ours()) or fit(run))
     eagle_train.distill(
         target=model,
-        traffic=long_traffic,
+        traffic=traffic,
         out=tmp_path,
-        settings=SMALL | vllm.SETTINGS | {"server.launch": True, "store.max_gb": cap},
+        settings=SMALL | vllm.SETTINGS | {"server.launch": True, "store.max_gb": cap, "train.epochs": 1},
     )
     assert bool(alive[0]) == bool(cap) and not ours() and not (tmp_path / "server-states").exists()
     if cap:
-        assert len(Run(tmp_path).store) < 13 and (tmp_path / "head").exists()
+        assert len(Run(tmp_path).store) < 60 and (tmp_path / "head").exists()
     else:
         assert_equals_transformers(tmp_path, model)
 

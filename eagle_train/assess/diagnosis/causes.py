@@ -43,8 +43,8 @@ def _repair_finding(done: Experiment, evidence: Evidence) -> Finding:
     return Finding("aux_layers", "error", f"On the layers {value}, {gain}", fix)
 
 
-def _beyond_rewiring(evidence: Evidence, given: Trial, now: Trial, reference: Trial | None) -> Finding | None:
-    trials = [(given, evidence.traffic), *([(reference, evidence.reference)] if reference else [])]
+def _beyond_rewiring(evidence: Evidence, now: Trial, reference: Trial | None) -> Finding | None:
+    trials = [(now, evidence.traffic), *([(reference, evidence.reference)] if reference else [])]
     for trial, samples in trials:
         if learned := relearned_map(trial, samples):
             message = (
@@ -85,7 +85,7 @@ def find_causes(evidence: Evidence) -> tuple[dict[str, Any], list[Finding]]:
     given = bench.run(evidence.traffic, bench.as_given)
     tried, helped, now = repair(bench, evidence.traffic, given, evidence.target)
     reference = bench.run(evidence.reference, now.wiring) if evidence.reference else None
-    if fault := _beyond_rewiring(evidence, given, now, reference):
+    if fault := _beyond_rewiring(evidence, now, reference):
         findings = [fault]
     else:
         findings = [

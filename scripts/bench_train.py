@@ -1,0 +1,102 @@
+"""Time the forward and backward pass of our trainer and of speculators 0.9.0, taking turns on the same samples.
+
+Both have a SmolLM2-sized head in float32, with the embedding and the output layer frozen, as the peer has them.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from eagle_train.ops.linear import linear
+
+HERE = Path(__file__).parent
+TURNS = 3
+CHAT = [[44, 77]] * 16
+SHAPES = {
+    "chat": {"samples": CHAT, "packs": [128, 256, 512, 1024]},
+    "agent": {"samples": [[3686, 410]], "packs": [4096]},
+    "conversation": {"samples": [[70 * turn + 40, 30] for turn in range(20)], "shared": True, "packs": [1]},
+    "large_vocabulary": {"samples": CHAT[:8], "vocabulary": 32_000, "steps": 7, "packs": [256, 512]},
+}
+"""Samples are [prompt, reply] lengths. The peer gets the fastest of its `packs`; a longer sample goes alone."""
+WIDTH, INNER, KEYS = 576, 1536, 192
+
+
+class Worker:
+    def __init__(self, stack: ExitStack, python: str, script: str) -> None:
+        command = [python, HERE / "trainers" / script]
+        self.process = stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
+
+    def ask(self, **order: object) -> dict:
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+
+def matrix_peak() -> float:
+    """FLOP/s of the faster of torch's product and ours."""
+    x, seconds = torch.randn(2048, 2048), []
+    for product in 4 * [torch.nn.functional.linear, linear]:
+        started = time.perf_counter()
+        product(x, x)
+        seconds.append(time.perf_counter() - started)
+    return 2 * 2048**3 / min(seconds)
+
+
+def needed_flops(shape: dict) -> float:
+    """A product costs 2 a weight forward, 2 for its weight's gradient and 2 for its input's, where those are needed."""
+    steps, output, samples = shape["steps"], shape["vocabulary"] * WIDTH, shape["samples"]
+    prompts = [prompt for prompt, _ in samples]
+    live = sum(reply - 1 for _, reply in samples)
+    rows = live + (max(prompts) if shape.get("shared") else sum(prompts))
+    entries, rest = 2 * WIDTH * 2 * KEYS, 3 * WIDTH * WIDTH + 3 * WIDTH * INNER
+    attention = 12 * WIDTH * sum((reply - 1) * (prompt + reply / 2) for prompt, reply in samples)
+    per_live_row = steps * (6 * rest + 4 * output) + (steps - 1) * 6 * entries + 2 * output
+    return rows * 6 * (3 * WIDTH * WIDTH + entries) + live * per_live_row + steps * attention
+
+
+def measure(ours: Worker, peer: Worker, shape: dict) -> dict:
+    for worker in ours, peer:
+        worker.ask(prepare=shape)
+    ours.ask()
+    pack = min(shape["packs"], key=lambda pack: peer.ask(pack=pack)["seconds"])
+    turns = [(ours.ask(), peer.ask(pack=pack)) for _ in range(TURNS)]
+    tokens, result = sum(reply - 1 for _, reply in shape["samples"]), {}
+    for name, own in zip(("ours", "peer"), zip(*turns, strict=True), strict=True):
+        rate = tokens / statistics.median(turn["seconds"] for turn in own)
+        result[name] = {"tokens_per_second": rate, "peak_gb": max(turn["peak_gb"] for turn in own)}
+    return result | {
+        "peer_pack": pack,
+        "speedup": result["ours"]["tokens_per_second"] / result["peer"]["tokens_per_second"],
+        "memory_ratio": result["ours"]["peak_gb"] / result["peer"]["peak_gb"],
+        "share_of_peak": needed_flops(shape) / tokens * result["ours"]["tokens_per_second"] / matrix_peak(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    python = subprocess.run(
+        [HERE / "setup-peer", "speculators"], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    with ExitStack() as stack:
+        workers = Worker(stack, sys.executable, "ours.py"), Worker(stack, python.strip(), "peer.py")
+        results = {
+            name: measure(*workers, {"vocabulary": 4096, "steps": 3} | SHAPES[name])
+            for name in arguments.shapes
+        }
+    print(json.dumps(results, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()
