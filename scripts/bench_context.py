@@ -57,10 +57,11 @@ def main() -> None:
     objective = Objective(head, teacher, settings.unroll, settings.step_decay, tiled_attention)
     optimizer = HeadOptimizer(dict(head.named_parameters()), settings, Partition())
     optimizer.schedule(1e-3, 1)
-    sample = synthetic(arguments.tokens, teacher)
+    samples = [synthetic(arguments.tokens, teacher)]
 
     started = time.perf_counter()
-    loss, _ = objective(pack([sample]))
+    batch = pack([samples.pop()])  # As in the loader, a sample is let go once it is packed.
+    loss, _ = objective(batch)
     loss.backward()
     optimizer.step()
     result = {

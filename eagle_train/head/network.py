@@ -9,10 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
-from torch.utils.checkpoint import checkpoint
 
 from eagle_train.head.attention import build_attention
 from eagle_train.head.spec import HeadSpec
+from eagle_train.ops.chunks import in_chunks
 from eagle_train.ops.linear import Linear
 
 CONTEXT_CHUNK = 8192
@@ -93,11 +93,9 @@ class Head(nn.Module):
         """
         if len(self.stack) > 1 or len(tokens) <= CONTEXT_CHUNK:
             return self._run(tokens, self._fuse(aux), positions, memories, keep)
-        chunks = zip(*(x.split(CONTEXT_CHUNK) for x in (tokens, aux, positions)), strict=True)
-        keys, values = zip(
-            *(checkpoint(self._entries, *chunk, use_reentrant=False) for chunk in chunks), strict=True
+        memories[0].add(
+            *in_chunks(self._entries, (tokens, aux, positions), list(self.parameters()), CONTEXT_CHUNK)
         )
-        memories[0].add(torch.cat(keys), torch.cat(values))
         x, residual = self.stack[0].prepare(self._embed(tokens[keep]), self._fuse(aux[keep]))
         return self.stack[0].finish(x, residual, positions[keep], memories[0])
 

@@ -1,11 +1,13 @@
 """x @ weight.T, through oneDNN for float32 on a CPU.
 
 torch sends those products to MKL, which on AMD processors runs at half of oneDNN's speed, and at a tenth on
-the few rows that speculative decoding has. Everything else takes torch's own path.
+the few rows that speculative decoding has. On Intel's, MKL is the faster on few rows, above all if the weight
+lies column by column. Everything else takes torch's own path.
 """
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,13 @@ from torch import Tensor, nn
 
 SMALLEST_WEIGHT = 1 << 16
 """Below this many elements, setting oneDNN up for a new shape costs more than it saves."""
+FEW_ROWS = 128
+
+
+@functools.cache
+def _on_intel() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "GenuineIntel" in info.read_text()
 
 
 def _one_dnn(x: Tensor, weight: Tensor) -> Tensor:
@@ -34,7 +43,8 @@ def _one_dnn_works() -> bool:
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     float32_on_cpu = weight.is_cpu and x.dtype == weight.dtype == torch.float32
-    return float32_on_cpu and weight.numel() >= SMALLEST_WEIGHT and x.numel() > 0 and _one_dnn_works()
+    enough = x.numel() > FEW_ROWS * x.shape[-1] * _on_intel()
+    return enough and float32_on_cpu and weight.numel() >= SMALLEST_WEIGHT and _one_dnn_works()
 
 
 class _Product(torch.autograd.Function):
@@ -65,8 +75,14 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
+def for_inference(weight: Tensor) -> Tensor:
+    """The same matrix, laid out as this processor multiplies few rows fastest."""
+    return weight.T.contiguous().T if _on_intel() and weight.dtype == torch.float32 else weight
+
+
 def use_in(model: nn.Module) -> None:
-    """Switch another library's plain linear layers to this one."""
+    """Switch another library's plain linear layers to this one, for inference."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
+            module.weight.data = for_inference(module.weight.data)

@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from eagle_train.errors import InputError, first_line
 from eagle_train.ops import linear
 from eagle_train.recipe.model import TargetSettings
+from eagle_train.target.fused_llama import fuse_layers
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.weights import Checkpoint
 
@@ -83,6 +84,7 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: f
         raise TargetUnavailable(f"The checkpoint of {repository} lacks {missing[0]}", USE_A_SERVER)
     if device == "cpu":
         linear.use_in(model)
+        fuse_layers(model.eval())
     return model.eval()
 
 
