@@ -8,8 +8,10 @@ from eagle_train.records import Finding
 from eagle_train.target.spec import TargetSpec
 
 MOVE_ROPE = "Continue the head with --init and --set head.rope=target."
-VLLM_TARGETS = files("eagle_train.formats").joinpath("vllm_architectures.txt").read_text().split()
-"""The classes that have the EAGLE-3 interface in vLLM 0.32. A wrapper and its text-only twin can differ."""
+_LISTED = files("eagle_train.formats").joinpath("vllm_architectures.txt").read_text()
+VLLM_TARGETS = dict(line.split() for line in _LISTED.splitlines())
+"""The classes with the EAGLE-3 interface, and the first of vLLM 0.32 and 0.35 to have it. A wrapper and its
+text-only twin can differ."""
 
 
 def _sglang_differences(spec: HeadSpec, target: TargetSpec) -> list[str]:
@@ -34,9 +36,16 @@ def engine_findings(spec: HeadSpec, target: TargetSpec, served_context: int | No
         Finding("engine_support", "warning", f"SGLang {difference}.", "Serve this head with vLLM.")
         for difference in _sglang_differences(spec, target)
     ]
-    if target.architecture and target.architecture not in VLLM_TARGETS:
-        message = f"vLLM 0.32 has no EAGLE-3 for {target.architecture}, and would not start with a head."
-        findings.append(Finding("engine_support", "warning", message, "Check that your vLLM has added it."))
+    if target.architecture and (since := VLLM_TARGETS.get(target.architecture)) != "0.32":
+        message = (
+            f"vLLM {'0.32 has' if since else '0.32 and 0.35 have'} no EAGLE-3 for {target.architecture}."
+        )
+        fix = (
+            f"Use vLLM {since}."
+            if since
+            else "vLLM then fails to start with a head: check that yours has added it."
+        )
+        findings.append(Finding("engine_support", "warning", message, fix))
     if spec.latent and spec.sliding_window:
         message = "vLLM ignores the sliding window of an MLA head."
         findings.append(

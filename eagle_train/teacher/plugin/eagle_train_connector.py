@@ -10,7 +10,7 @@ import os
 import struct
 from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +76,8 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
         skip = (request.kv_transfer_params or {}).get("skip_tokens")
         if (save := self._pending_saves.get(request.request_id)) is not None:
             start = min(max(skip, 0), len(save.token_ids)) if isinstance(skip, int) else 0
-            self._pending_saves[request.request_id] = _SaveFrom(**vars(save), start=start)
+            given = {field.name: getattr(save, field.name) for field in fields(save)}
+            self._pending_saves[request.request_id] = _SaveFrom(**given, start=start)
         return outcome
 
     def _submit_async_write(self, pending: Any) -> None:
