@@ -32,6 +32,7 @@ class Served:
     results: list[Sample | Skip]
     counted: Acceptance
     foreign_tokens: int
+    version: str | None
 
 
 def serving(teacher: ServedTeacher) -> list[Server]:
@@ -51,6 +52,14 @@ def _settled(server: Server) -> Counters:
     return now
 
 
+def _version(server: Server) -> str | None:
+    """An upgrade of the engine can change acceptance, so a measurement names it."""
+    try:
+        return str(server.json("/version", retries=0)["version"])
+    except (Fault, KeyError):
+        return None
+
+
 def send_traffic(teacher: ServedTeacher, requests: Sequence[Request]) -> Served:
     """To the first server that serves a head."""
     server, results = serving(teacher)[0], []
@@ -64,7 +73,7 @@ def send_traffic(teacher: ServedTeacher, requests: Sequence[Request]) -> Served:
     ours = sum(len(result.reply) for result in results if isinstance(result, Sample))
     # A reply's last round can run past its end, and each check of the chat template makes one token.
     slack = len(requests) * (len(counters.acceptance.accepted) + 1)
-    return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0))
+    return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0), _version(server))
 
 
 def compare(served: Served, predicted: Acceptance) -> list[Finding]:

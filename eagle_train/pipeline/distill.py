@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack
 
 from eagle_train.assess.report.scripts import script_of
 from eagle_train.errors import InputError
-from eagle_train.files import read_versioned
 from eagle_train.hub.upload import check_access
 from eagle_train.pipeline import finish
 from eagle_train.pipeline.capacity import refuse_what_cannot_fit
@@ -116,9 +115,7 @@ def _run(
                 "data": data_summary(run),
                 "training": finish.training_summary(session),
             }
-        if not (folder / "report.json").exists():
-            finish.report(session, summary)
-        report = read_versioned(folder / "report.json", finish.REPORT_VERSION)
+        report = finish.current_report(session, summary)
         if settings.hub.repo:
             report["hub"] = publish(folder / "head", settings, session.target, report["findings"])
         return report

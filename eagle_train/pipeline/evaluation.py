@@ -136,7 +136,10 @@ class Evaluation(ExitStack):
         """The prediction for the very tokens that the server returned, at the server's own k."""
         served = serving.send_traffic(teacher, requests)
         speed, findings = serving.measure_speed(teacher, requests, self.recipe.eval.concurrency)
-        measured, k = {"server": served.counted.figures(), "speed": speed}, len(served.counted.accepted)
+        measured, k = (
+            {"server": served.counted.figures() | {"version": served.version}, "speed": speed},
+            len(served.counted.accepted),
+        )
         if self.no_states:
             message = f"These are the server's counts, and nothing was predicted. {self.no_states.cause}."
             findings.append(Finding("not_run", "info", message, self.no_states.fix))

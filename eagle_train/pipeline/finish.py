@@ -82,7 +82,7 @@ def training_summary(session: Session) -> dict[str, Any]:
     }
 
 
-def report(session: Session, traffic: dict[str, Any] | None) -> None:
+def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
     """Every figure and every check is of the exported files, read back."""
     run, k, folder = session.run, session.recipe.eval.k, session.run.folder / "head"
     head, training = read_head(folder, session.tensors), training_summary(session)
@@ -121,6 +121,7 @@ def report(session: Session, traffic: dict[str, Any] | None) -> None:
         "data": data_summary(run),
         "training": training,
         "runtime": runtime,
+        "samples": session.recipe.eval.samples,
         "findings": [asdict(finding) for finding in findings],
     }
     if splits.keys(run, "test", replay=True):
@@ -134,3 +135,11 @@ def report(session: Session, traffic: dict[str, Any] | None) -> None:
     page = run.folder / "report.html"
     result = write_report(page, result, replies, session.recipe, session.target, head.config.spec, old)
     write_json(run.folder / "report.json", result)
+
+
+def current_report(session: Session, traffic: dict[str, Any] | None) -> dict[str, Any]:
+    """It is written again only if the page should show more or fewer replies."""
+    path = session.run.folder / "report.json"
+    if not path.exists() or read_versioned(path, REPORT_VERSION)["samples"] != session.recipe.eval.samples:
+        _write_report(session, traffic)
+    return read_versioned(path, REPORT_VERSION)

@@ -13,7 +13,7 @@ from eagle_train.assess.report.scripts import script_of
 from eagle_train.records import Request
 from eagle_train.target.tokenizer import Tokenizer
 from tests.support import tiny
-from tests.support.runs import refused
+from tests.support.runs import SMALL, codes, refused
 
 HOSTILE = "<img src=x onerror=alert(1)><script>$(id)'\"{{7*7}}"
 
@@ -134,3 +134,19 @@ def test_the_recipes_secrets_stay_out_of_the_report(run, tmp_path):
         "hush" not in json.dumps(result) + (tmp_path / "r.html").read_text()
         and "tokens 64" in result["serve_command"]
     )
+
+
+def test_a_finished_run_gains_and_loses_its_sample_replies(run, target, traffic, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    for count in (2, 0):
+        eagle_train.distill(
+            target=target, traffic=traffic, out=copy, settings=SMALL | {"eval.samples": count}
+        )
+        assert ("Sample replies" in Page(copy / "report.html").text) == bool(count)
+
+
+def test_prompts_longer_than_any_in_training_are_shown_apart_and_warned_of(long_run, target, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": text}]} for text in ("card", "late " * 60)]
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", rows)
+    result = eagle_train.evaluate(long_run / "head", target=target, traffic=traffic, max_tokens=20)
+    assert [row["up_to"] for row in result["by_context"]] == [256, 512] and "long_context" in codes(result)

@@ -56,7 +56,7 @@ def test_the_reference_is_current_and_lists_every_finding():
 def test_the_docs_links_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / file if file else page).read_text()
+            text = (page.parent / file if file else page).read_text(errors="replace")
             headings = [
                 re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
                 for line in text.splitlines()

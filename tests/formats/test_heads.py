@@ -263,3 +263,10 @@ def test_verify_notices_another_checkpoint_but_not_a_quantized_one(head, target,
 def test_a_quantized_targets_settings_do_not_reach_the_head(target, tmp_path):
     other = edited(target, tmp_path / "target", {"quantization_config": {"quant_method": "fp8"}})
     assert "quant" not in json.dumps(cli_json("plan", "--target", other)["head_config"] | {"eagle_train": 0})
+
+
+def test_verify_notices_a_random_embedding(head, target, tmp_path):
+    own = edited(
+        head, tmp_path / "head", {}, lambda tensors: tensors | {"embed_tokens.weight": torch.randn(320, 64)}
+    )
+    assert codes(cli_json("verify", own, "--target", target)) == ["embedding"]

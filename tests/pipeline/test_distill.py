@@ -222,3 +222,8 @@ def test_a_run_that_cannot_fit_is_refused_at_the_start(target, traffic, tmp_path
 def test_a_later_run_format_is_refused(copy, tmp_path):
     (copy / "run.json").write_text(json.dumps({"version": 2}))
     assert "Upgrade eagle-train" in refused("distill", "--from", copy, "--out", tmp_path / "out")
+
+
+def test_replies_with_nothing_to_draft_stop_the_run(target, traffic, tmp_path):
+    arguments = "--target", target, "--traffic", traffic, "--out", tmp_path, "--max-tokens", 1
+    assert "no reply of two tokens or more" in refused("distill", *arguments)

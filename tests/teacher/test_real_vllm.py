@@ -365,6 +365,7 @@ def test_the_report_and_diagnose_take_a_servers_measurements(
         f"measured speed-up, at concurrency 2, is {result['speed'][0]['speedup']:.2f}"
         in (tmp_path / "r.html").read_text()
     )
+    assert result["server"]["version"].startswith("0.32")
     monkeypatch.setattr("eagle_train.assess.diagnosis.metrics.SECONDS_TO_WATCH", 0)
     metrics = eagle_train.diagnose(metrics=f"{url}/metrics")["metrics"]
     assert metrics["rounds"] > result["rounds"] and len(metrics["per_position"]) == 3

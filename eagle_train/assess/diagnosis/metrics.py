@@ -131,7 +131,12 @@ def read_intervals(source: str) -> list[Interval]:
     else:
         with open_stream(source) as stream:
             lines = read_text(source, stream).lines()
-            intervals = list(_log(line[:LONGEST_LINE] if isinstance(line, str) else "" for line in lines))
+            intervals = list(
+                _log(
+                    line[:LONGEST_LINE].replace("\xa0", " ") if isinstance(line, str) else ""
+                    for line in lines
+                )
+            )
     if not intervals:
         raise InputError(
             f"{source} shows no speculative decoding",
