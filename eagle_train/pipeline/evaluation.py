@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -150,15 +150,11 @@ class Evaluation(ExitStack):
 
 
 def open_source(
-    recipe: Location | None,
-    options: Options,
-    from_run: Location | None,
-    traffic: Locations,
-    under: Mapping[str, Any] | None = None,
+    recipe: Location | None, options: Options, from_run: Location | None, traffic: Locations
 ) -> tuple[Run | None, Recipe, TargetTensors]:
     """The run in `--from`, the settings, and the target's tensors, which that run may supply."""
     source = None if from_run is None else Run.existing(from_run)
-    settings = settings_of(recipe, options, source, traffic, None if source else under)
+    settings = settings_of(recipe, options, source, traffic)
     if source:
         wanted = fingerprints(settings, ())["replies"]
         source.check(source.state["stages"]["replies"], wanted, "Use that value, or leave out --from.")

@@ -17,6 +17,7 @@ from eagle_train.assess.gate import config_findings, weight_findings
 from eagle_train.errors import HeadError, InputError
 from eagle_train.formats.config import read_head_config
 from eagle_train.formats.folder import read_head
+from eagle_train.head.spec import HeadSpec
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.evaluation import Evaluation, open_source
 from eagle_train.pipeline.options import Location, Options, listed
@@ -47,21 +48,25 @@ def _reference_requests() -> list[Request]:
     ]
 
 
-def _offered(
-    recipe: Recipe, target: TargetSpec, wanted: tuple[int, ...], own: tuple[int, ...]
-) -> tuple[int, ...]:
-    """A running extraction server has only the layers with which it was started."""
+def _layers(recipe: Recipe, target: TargetSpec, spec: HeadSpec) -> tuple[int, ...]:
+    """Running extraction servers have only the layers with which they were started."""
+    offers = []
     for url in recipe.server.urls if recipe.server.capture != "transformers" else ():
         with closing(Server(url, recipe.server)) as server:
             if states := probe(server, target).states:
-                wanted = tuple(sorted({*own, *(set(wanted) & set(states.layers or own))}))
-    return wanted
+                offers.append(set(states.layers or ()) - {target.num_hidden_layers})
+    return (
+        tuple(sorted({*spec.aux_layers, *set.intersection(*offers)}))
+        if offers
+        else layers_to_try(spec, target)
+    )
 
 
 def _held(features: Iterable[Features]) -> list[Features]:
     held, size = [], 0
     for sample in features:
-        if size < MOST_BYTES and len(sample.tokens) - sample.prompt_length > 1:
+        room = size < MOST_BYTES or sample.key.startswith("reference-")
+        if room and len(sample.tokens) - sample.prompt_length > 1:
             pieces = tuple(piece.bfloat16() for piece in sample.aux_rows(0, len(sample.tokens)))
             held.append(replace(sample, aux=pieces))
             size += sum(piece.nbytes for piece in pieces)
@@ -131,9 +136,12 @@ def investigate(
 ) -> tuple[dict[str, Any], list[Finding]]:
     if not traffic and from_run is None:
         raise InputError("No traffic was given", "Pass --traffic PATH, or --from RUN.")
-    under = {"generate": {"max_tokens": REPLY_TOKENS}}
-    source, settings, tensors = open_source(recipe, options, from_run, traffic, under)
-    settings = settings.changed(traffic={"limit": options.get("limit") or REQUESTS})
+    source, settings, tensors = open_source(recipe, options, from_run, traffic)
+    # A recipe's own limits are meant for training.
+    settings = settings.changed(
+        traffic={"limit": options.get("limit") or REQUESTS},
+        generate={"max_tokens": options.get("max_tokens") or min(settings.generate.max_tokens, REPLY_TOKENS)},
+    )
     target = tensors.spec
     try:
         stored = read_head(head, tensors)
@@ -141,7 +149,7 @@ def investigate(
         return {}, [Finding(error.code, "error", f"{error.cause}.", error.fix)]
     spec = stored.config.spec
     static = [f for f in config_findings(head, spec, target) if f.code in ("aux_layers", "context_too_short")]
-    layers = _offered(settings, target, layers_to_try(spec, target), spec.aux_layers)
+    layers = _layers(settings, target, spec)
 
     with Evaluation(settings, tensors, stored, layers) as evaluation:
         requests = _requests(evaluation, settings, traffic) if traffic else []

@@ -82,7 +82,7 @@ def push(
         }
         options["settings"] = inherited | dict(options.get("settings") or {})
     if resolve(recipe, options).target.model is None:
-        options["target"] = run.recipe.target.model if run else read_head_config(head, None).target
+        options["target"] = read_head_config(head, None).target
         if not options["target"]:
             raise InputError("This head does not name its target", "Pass --target.")
     settings = resolve(recipe, options)

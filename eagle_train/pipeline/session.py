@@ -1,6 +1,5 @@
 """Open a run for a recipe: check that its stored work matches, and take over another run's."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,20 +27,14 @@ def _pinned(recipe: Recipe, source: Run | None) -> Recipe:
     return recipe.changed(target={"model": model}, head={"init": init and str(Repository.at(init))})
 
 
-def settings_of(
-    recipe: Location | None,
-    options: Options,
-    source: Run | None,
-    traffic: Locations,
-    under: Mapping[str, Any] | None = None,
-) -> Recipe:
+def settings_of(recipe: Location | None, options: Options, source: Run | None, traffic: Locations) -> Recipe:
     """Without a recipe, `--from` passes on its own, less what the new arguments replace."""
     base = source.reusable_recipe() if source else {}
     if options.get("init"):
         base.pop("head", None)
     if source and listed(traffic):
         base["traffic"] = base["traffic"] | {"limit": None}
-    return _pinned(resolve(recipe, options, base, under), source)
+    return _pinned(resolve(recipe, options, base), source)
 
 
 def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[str, Any]]:
