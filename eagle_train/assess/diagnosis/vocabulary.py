@@ -10,6 +10,9 @@ from eagle_train.assess.diagnosis.trial import Trial
 from eagle_train.head.acceptance import Acceptance, play_rounds
 from eagle_train.records import Features
 
+WORKING, CLEARLY_MORE = 0.3, 0.12
+"""On foreign traffic a learned map gains a little by undoing the head's habits, and the result is still poor."""
+
 Pairs = list[list[tuple[int, int]]]
 """For each reply, a cue and the token to draft at each position."""
 
@@ -51,4 +54,8 @@ def relearned_map(trial: Trial, samples: Sequence[Features]) -> float | None:
     by_row = [list(zip(s.first_drafts, replies[s.key][1:], strict=True)) for s in trial.scores]
     by_token = [list(zip(replies[s.key], replies[s.key][1:], strict=False)) for s in trial.scores]
     learned = _table_accuracy(by_row)
-    return learned if learned > max(trial.first + 0.08, 0.8 * _table_accuracy(by_token)) else None
+    return (
+        learned
+        if learned > max(WORKING, trial.first + CLEARLY_MORE, 0.8 * _table_accuracy(by_token))
+        else None
+    )
