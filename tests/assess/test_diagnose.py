@@ -1,6 +1,5 @@
 """Each cause, planted on the tiny target. docs/benchmarks.md has the same on a real one."""
 
-import json
 import shlex
 import shutil
 from dataclasses import replace
@@ -95,8 +94,9 @@ def test_wrong_layers_are_found_and_the_fix_runs(head, diagnose, tmp_path, monke
     assert finding["code"] == "aux_layers"
     monkeypatch.chdir(tmp_path)
     command = shlex.split(finding["fix"].partition("eagle-train ")[2])
-    assert cli_json(*command, "--max-tokens", 24)["acceptance_length"] > 1.5
-    assert json.loads((tmp_path / "NEW/head/config.json").read_text())[KEY] == [2, 4, 5]
+    assert cli_json(*command, "--max-tokens", 24)["aux_layers"] == [2, 4, 5]
+    mended = diagnose(tmp_path / "NEW/head")
+    assert mended["healthy"] and mended["acceptance_length"] > 1.5
 
 
 def test_a_head_that_was_trained_on_shifted_states(head, diagnose, monkeypatch):
