@@ -54,7 +54,7 @@ def _run_the_runtime(session: Session, head: StoredHead) -> tuple[dict[str, Any]
     if session.source:
         return {"status": "not run", "reason": "--from leaves the target alone; `verify` runs this check"}, []
     shortest = sorted(splits.items(run, "test"), key=lambda item: item.prompt_tokens)[:RUNTIME_PROMPTS]
-    prompts = [run.journal.read(item.key).prompt for item in shortest]
+    prompts = [run.tokens(item.key)[: item.prompt_tokens].tolist() for item in shortest]
     try:
         model = TargetModel(session.target, session.recipe.target, head.config.spec.aux_layers)
         return check_lossless(model, head.build(session.tensors), prompts, session.recipe.eval.k)
@@ -128,7 +128,7 @@ def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
         result["replay_acceptance_length"] = acceptance_length(session, head, "test", replay=True)
     rows = {row.key: row for row in run.rows}
     replies = [
-        Reply(s, run.journal.read(s.key).tokens, (row := rows[s.key]).conversation, row.source, row.script)
+        Reply(s, run.tokens(s.key).tolist(), (row := rows[s.key]).conversation, row.source, row.script)
         for s in scores
     ]
     old = read_versioned(run.folder / "start.json", RUN_VERSION)["old_rounds"]

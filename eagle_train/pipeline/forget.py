@@ -8,6 +8,7 @@ from eagle_train.files import remove
 from eagle_train.pipeline.options import Location, listed
 from eagle_train.pipeline.run import Run, locked
 from eagle_train.progress import log
+from eagle_train.teacher.served.managed import STATES_FOLDER
 
 
 def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
         kept = {row.key for row in opened.rows} - keys
         opened.store.remove(set(opened.store.records) - kept)
         opened.journal.remove(set(opened.journal.entries) - kept)
-        remove(opened.folder / "server-states")
+        remove(opened.folder / STATES_FOLDER)
         earlier = opened.set_training_aside() if rows and opened.training_began else None
         opened.rows = [row for row in opened.rows if row.key in kept]
         opened.state["forgotten"] = sorted({*forgotten, *ids, *keys, *(row.conversation for row in rows)})

@@ -13,7 +13,7 @@ from eagle_train.runtime.drafts import Rule
 from eagle_train.runtime.speculate import Drafting, Generation, speculate
 from eagle_train.target.model import TargetModel
 from eagle_train.target.tensors import read_tensors
-from eagle_train.target.tokenizer import Tokenizer
+from eagle_train.target.tokenizer import GrowingText, Tokenizer
 from eagle_train.teacher.jobs import Job, Planner
 
 BATCH = 16
@@ -62,16 +62,14 @@ def generate(
     planner = Planner(tokenizer, settings.generate, target, target.context)
     made = [_generation(planner, index, text) for index, text in enumerate(prompts)]
     model = TargetModel(target, settings.target, stored.config.spec.aux_layers)
-    network, sent = stored.build(tensors).to(model.device, model.dtype), [0] * len(made)
+    network = stored.build(tensors).to(model.device, model.dtype)
+    texts = [GrowingText(tokenizer.decode) for _ in made]
 
     def send(indices: range, *, whole: bool) -> None:
         if on_text is None:
             return
         for index in indices:
-            text = tokenizer.decode(made[index].reply)
-            # A character can be split between tokens.
-            if piece := (text if whole else text.rstrip("\ufffd"))[sent[index] :]:
-                sent[index] += len(piece)
+            if piece := texts[index].more(made[index].reply, whole=whole):
                 on_text(index, piece)
 
     def run(indices: range) -> None:

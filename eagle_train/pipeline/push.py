@@ -40,7 +40,8 @@ def publish(
         raise EagleTrainError(
             f"The head fails `verify`, so it is not pushed. {error['message']}", error["fix"]
         )
-    source, repo, run = Repository.at(head), destination(recipe.hub), _run_of(Repository.at(head))
+    source, repo = Repository.at(head), destination(recipe.hub)
+    run = _run_of(source)
     measured = run and run.folder / "report.json"
     report = read_versioned(measured, REPORT_VERSION) if measured and measured.exists() else None
     base_model = recipe.hub.base_model or ("" if target.repository.local else target.repository.name)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
+from torch import Tensor
 
 from eagle_train.errors import InputError
 from eagle_train.files import PARTIAL, atomic, link_or_copy, read_json, read_versioned, remove, write_json
@@ -115,6 +117,10 @@ class Run:
             return record.prompt_length, record.length - record.prompt_length
         entry = self.journal.entries.get(key) if self.streams else None
         return (entry.prompt_tokens, entry.reply_tokens) if entry else None
+
+    def tokens(self, key: str) -> Tensor:
+        """A sample's ids. The store maps them; the journal, which must be parsed, is for streamed samples."""
+        return self.store.tokens(key) if key in self.store else torch.tensor(self.journal.read(key).tokens)
 
     def has_layers(self, aux_layers: tuple[int, ...]) -> bool:
         return self.store.fingerprint.get("head.aux_layers") == list(aux_layers)

@@ -41,6 +41,6 @@ def token_counts(run: Run, members: Iterable[Item], vocab_size: int) -> Tensor:
     """[V] how often each token is one to draft."""
     counts = torch.zeros(vocab_size, dtype=torch.long)
     for item in members:
-        reply = torch.tensor(run.journal.read(item.key).reply[1:])
+        reply = run.tokens(item.key)[item.prompt_tokens + 1 :]
         counts.index_add_(0, reply, torch.ones_like(reply))
     return counts

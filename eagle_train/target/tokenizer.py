@@ -1,6 +1,6 @@
 """The target's tokenizer and chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagle_train.errors import InputError, first_line
@@ -10,6 +10,20 @@ from eagle_train.target.spec import TargetSpec
 
 class TemplateError(Exception):
     """The chat template refused a conversation. Its own message may quote traffic, so it is dropped."""
+
+
+class GrowingText:
+    """Decodes a reply as it grows, giving each piece of its text once."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        self._decode, self._given = decode, 0
+
+    def more(self, ids: Sequence[int], *, whole: bool) -> str:
+        """Until the reply is `whole`, a character that is split between tokens waits for its last."""
+        text = self._decode(ids)
+        piece = (text if whole else text.rstrip("\ufffd"))[self._given :]
+        self._given += len(piece)
+        return piece
 
 
 class Tokenizer:

@@ -8,7 +8,7 @@ from typing import Any
 from eagle_train.assess.intervals import Group, gain_interval, length_interval
 from eagle_train.assess.report.ngram import ngram_rounds
 from eagle_train.head.acceptance import Acceptance
-from eagle_train.training.scoring import Scored
+from eagle_train.training.scoring import Scored, total
 
 DEEPEST = 7
 """Replies are scored to this depth, or to k if that is more, so that the best k can be found."""
@@ -57,7 +57,7 @@ def appraise(
     }
     by_k = []
     for depth in range(1, max(k, DEEPEST) + 1):
-        length = Acceptance.of((c for reply in replies for c in reply.scored.rounds(depth)), depth).length
+        length = total((reply.scored for reply in replies), depth).length
         by_k.append(
             {"k": depth, "acceptance_length": length, "expected_speedup": length / (1 + depth * draft_cost)}
         )

@@ -8,6 +8,7 @@ import jinja2
 
 from eagle_train.assess.report.appraisal import NAMES, Reply
 from eagle_train.files import atomic
+from eagle_train.target.tokenizer import GrowingText
 
 Coloured = list[tuple[str, bool]]
 """A reply in pieces, each with whether the head drafted it."""
@@ -18,14 +19,11 @@ def coloured(reply: Reply, k: int, decode: Callable[[Sequence[int]], str]) -> Co
     spans = [(1, False)]
     for accepted in reply.scored.rounds(k):
         spans += [(accepted, True), (1, False)]
-    pieces, stop, shown = [], 0, 0
+    pieces, stop, text = [], 0, GrowingText(decode)
     for size, drafted in spans:
         stop += size
-        # A character that is split between tokens goes with its last.
-        text = decode(ids[:stop])
-        if piece := (text if stop >= len(ids) else text.rstrip("\ufffd"))[shown:]:
+        if piece := text.more(ids[:stop], whole=stop >= len(ids)):
             pieces.append((piece, drafted))
-            shown += len(piece)
     return pieces
 
 

@@ -18,6 +18,7 @@ from eagle_train.teacher.commands import extraction_command
 from eagle_train.teacher.served.http import Fault, Server
 
 SECONDS_TO_STOP = 30
+STATES_FOLDER = "server-states"
 LAUNCHER_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"
 """Ours, under torchrun. vLLM would take them for its own."""
 
@@ -57,7 +58,7 @@ def managed_server(
     recipe: Recipe, target: TargetSpec, layers: tuple[int, ...], folder: Path
 ) -> Iterator[str]:
     """Yield the URL of an extraction server on loopback. Its log and its states go into `folder`."""
-    port, states, log_file = free_port(), folder / "server-states", folder / "vllm.log"
+    port, states, log_file = free_port(), folder / STATES_FOLDER, folder / "vllm.log"
     variables, arguments = extraction_command(recipe, target, layers, states)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
     remove(states)  # A killed run leaves its files.
