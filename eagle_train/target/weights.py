@@ -18,26 +18,22 @@ class Checkpoint(Mapping[str, Tensor]):
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self._open: dict[str, Any] = {}
-        self._files = self._index()
+        self._files, self._index_file = self._index()
 
-    def _index(self) -> dict[str, str]:
+    def _index(self) -> tuple[dict[str, str], str | None]:
+        """Each tensor's file, and the index that says so."""
         for name in FILE_NAMES:
             if index := self.repository.json(f"{name}.index.json", optional=True):
-                return dict(index.get("weight_map", {}))
+                return dict(index.get("weight_map", {})), f"{name}.index.json"
             if self.repository.find(name):
-                return dict.fromkeys(self._shard(name).keys(), name)
+                return dict.fromkeys(self._shard(name).keys(), name), None
         raise InputError(
             f"{self.repository} has no weights", f"It needs {' or '.join(FILE_NAMES)}, or an index of shards."
         )
 
     def files(self) -> list[str]:
         """The shards, and their index if there is one."""
-        indices = (f"{name}.index.json" for name in FILE_NAMES)
-        shards = sorted(set(self._files.values()))
-        return (
-            shards
-            + [index for index in indices if shards != [index[:-11]] and self.repository.find(index)][:1]
-        )
+        return [*sorted(set(self._files.values())), *filter(None, [self._index_file])]
 
     def _shard(self, name: str) -> Any:
         if name not in self._open:
