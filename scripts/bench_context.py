@@ -10,9 +10,8 @@ import torch
 from eagle_train.head.network import Head
 from eagle_train.head.rope import RopeSpec
 from eagle_train.head.spec import GroupedSpec, HeadSpec
-from eagle_train.ops.attention import tiled_attention
-from eagle_train.recipe.model import TrainSettings
 from eagle_train.records import Features
+from eagle_train.training.method import Method
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import HeadOptimizer, Partition
 from eagle_train.training.packing import pack
@@ -50,12 +49,12 @@ def main() -> None:
         parser.error(f"--tokens must be over {REPLY}")
 
     torch.manual_seed(0)
-    settings, teacher = TrainSettings(), 0.1 * torch.randn(SPEC.draft_vocab_size, SPEC.hidden_size)
+    method, teacher = Method(), 0.1 * torch.randn(SPEC.draft_vocab_size, SPEC.hidden_size)
     head = Head(
         SPEC, torch.randn(SPEC.vocab_size, SPEC.hidden_size).bfloat16(), torch.arange(SPEC.draft_vocab_size)
     )
-    objective = Objective(head, teacher, settings.unroll, settings.step_decay, tiled_attention)
-    optimizer = HeadOptimizer(dict(head.named_parameters()), settings, Partition())
+    objective = Objective(head, teacher, method)
+    optimizer = HeadOptimizer(objective.trained(), method, Partition())
     optimizer.schedule(1e-3, 1)
     samples = [synthetic(arguments.tokens, teacher)]
 

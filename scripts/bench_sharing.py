@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from eagle_train.formats.folder import read_head
-from eagle_train.ops.attention import tiled_attention
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.run import Run
 from eagle_train.records import common_prefix
 from eagle_train.target.model import Stream
 from eagle_train.teacher.embedded import EmbeddedTeacher
+from eagle_train.training.method import Method
 from eagle_train.training.objective import Objective
 from eagle_train.training.packing import pack
 
@@ -48,7 +48,7 @@ def main() -> None:
     keys = [item.key for item in conversations[len(conversations) // 2]]
     samples, features = [run.journal.read(key) for key in keys], [run.store.read(key) for key in keys]
     teacher = EmbeddedTeacher(run.recipe, tensors, head.spec.aux_layers)
-    objective = Objective(head, tensors.output_rows(head.draft_ids), 3, 0.8, tiled_attention)
+    objective = Objective(head, tensors.output_rows(head.draft_ids), Method())
     objective(pack(features[:1]))[0].backward()
     result = {
         "turns": len(fed),

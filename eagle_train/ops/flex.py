@@ -9,14 +9,19 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from eagle_train.ops.compiling import for_any_size
 from eagle_train.ops.visibility import Visibility
 
 BLOCK = 128
 
 
+def _spare_rows(rows: int) -> int:
+    """Up to whole blocks, and at least two: the compiler would make another kernel for fewer."""
+    return max(-rows % BLOCK, 2 * BLOCK - rows)
+
+
 def _fill_blocks(x: Tensor) -> Tensor:
-    """Repeat the last element up to a whole block, so that the kernel never indexes past the end."""
-    return torch.cat([x, x[-1:].expand(-len(x) % BLOCK)])
+    return torch.cat([x, x[-1:].expand(_spare_rows(len(x)))])
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,8 +29,9 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1, dtype=torch.int32)[None, None], order.int()[None, None]
 
 
+@functools.lru_cache(maxsize=1)
 def block_mask(visibility: Visibility) -> BlockMask:
-    """Classify blocks by their bounds alone: no rows x keys tensor is made."""
+    """Classify blocks by their bounds alone: no rows x keys tensor is made. A batch's steps share the result."""
     rows, ends = _fill_blocks(visibility.rows), _fill_blocks(visibility.ends)
     padded = Visibility(rows, ends, _fill_blocks(visibility.positions), visibility.window)
     low_row, high_row = (bound[:, None] for bound in rows.view(-1, BLOCK).aminmax(dim=1))
@@ -42,31 +48,28 @@ def block_mask(visibility: Visibility) -> BlockMask:
         *_listed(full),
         BLOCK_SIZE=BLOCK,
         mask_mod=allows,
-        seq_lengths=(len(visibility.rows), len(visibility.ends)),
+        seq_lengths=(len(rows), len(ends)),
     )
 
 
 @functools.cache
 def _kernel(compiled: bool) -> Callable[..., Any]:
-    if not compiled:
-        return flex_attention
-    # Small batches and evaluation each compile apart. Past the limit, torch would silently build dense scores.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(flex_attention, dynamic=True)
+    return for_any_size(flex_attention) if compiled else flex_attention
 
 
-def _power_of_two_wide(x: Tensor) -> Tensor:
-    """[rows, heads, width] -> [1, heads, rows, width padded with zeros]."""
+def _padded(x: Tensor) -> Tensor:
+    """[rows, heads, width] -> [1, heads, whole blocks of rows, a power of two], filled with zeros."""
     width = x.shape[-1]
-    return pad(x, (0, max(16, 1 << (width - 1).bit_length()) - width)).transpose(0, 1)[None]
+    spare = 0, max(16, 1 << (width - 1).bit_length()) - width, 0, 0, 0, _spare_rows(len(x))
+    return pad(x.contiguous(), spare).transpose(0, 1)[None]
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:
     out, extras = _kernel(q.is_cuda)(
-        *map(_power_of_two_wide, (q, k, v)),
+        *map(_padded, (q, k, v)),
         block_mask=block_mask(visibility),
         scale=1.0,
         enable_gqa=True,
         return_aux=AuxRequest(lse=True),
     )
-    return out[0, ..., : v.shape[-1]].transpose(0, 1), extras.lse[0].T
+    return out[0, :, : len(q), : v.shape[-1]].transpose(0, 1), extras.lse[0, :, : len(q)].T

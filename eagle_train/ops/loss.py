@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from eagle_train.ops.attention import widen
+from eagle_train.ops.compiling import for_any_size
 from eagle_train.ops.linear import linear
 
 CHUNK_LOGITS = {"cpu": 1 << 21}
@@ -25,6 +26,7 @@ class Targets:
 
 
 Teacher = Callable[[slice], Targets]
+RowLoss = Callable[[Tensor, Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def plain_loss(states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor) -> Tensor:
@@ -38,8 +40,41 @@ def plain_loss(states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Te
     return (losses * row_weights).sum()
 
 
+def row_loss(
+    logits: Tensor, p: Tensor, rest: Tensor | None, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From logits [S, rows, Vd] and `Targets`' fields: the weighted losses, their gradient, and the top ids.
+
+    A GPU runs this compiled, so that no float32 copy of the logits is written to memory.
+    """
+    log_q = widen(logits).log_softmax(-1)
+    losses, mass = -(log_q * p).sum(-1), p.sum(-1)
+    if rest is not None:
+        unlisted = log_q.masked_fill(p > 0, torch.finfo(log_q.dtype).min)
+        rest = rest * (p == 0).any(-1)
+        losses -= rest * unlisted.logsumexp(-1)
+        p, mass = p + rest[:, None] * unlisted.softmax(-1), mass + rest
+    gradient = log_q.exp_().mul_(mass[:, None]).sub_(p).mul_(weights[..., None])
+    return losses * weights, gradient.to(logits.dtype), logits.argmax(-1)
+
+
+def compiled_row_loss(backend: Any = "inductor") -> RowLoss:
+    compiled = for_any_size(row_loss, backend)
+
+    def kernel(
+        logits: Tensor, p: Tensor, rest: Tensor | None, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The compiler makes a kernel for each layout, and tells views from other tensors. So it gets only one kind."""
+        if len(p) == 1:
+            return row_loss(logits, p, rest, weights)
+        p, weights = p.contiguous().detach(), weights.contiguous().detach()
+        return compiled(logits.detach(), p, None if rest is None else rest.detach(), weights)
+
+    return kernel
+
+
 def fused_loss(
-    states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor
+    states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor, kernel: RowLoss = row_loss
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the losses, and the draft ids that come top [S, R].
 
@@ -47,43 +82,31 @@ def fused_loss(
     so the teacher is asked once per row. Gradients are made chunk by chunk in the forward pass, and no
     rows x vocabulary tensor outlives its chunk.
     """
-    return _Fused.apply(states, weight, teacher, row_weights)
+    return _Fused.apply(states, weight, teacher, row_weights, kernel)
 
 
 def chunk_rows(logits_per_row: int, device: torch.device) -> int:
     return max(64, CHUNK_LOGITS.get(device.type, DEFAULT_CHUNK_LOGITS) // logits_per_row)
 
 
-def _losses_and_gradient(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    log_q, p = logits.log_softmax(-1), targets.probabilities
-    losses, mass = -(log_q * p).sum(-1), p.sum(-1)
-    if targets.rest is not None:
-        unlisted = log_q.masked_fill(p > 0, torch.finfo(log_q.dtype).min)
-        rest = targets.rest * (p == 0).any(-1)
-        losses -= rest * unlisted.logsumexp(-1)
-        p, mass = p + rest[:, None] * unlisted.softmax(-1), mass + rest
-    return losses, log_q.exp_().mul_(mass[:, None]).sub_(p)
-
-
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor
+        ctx: Any, states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor, kernel: RowLoss
     ) -> tuple[Tensor, Tensor]:
         steps, rows, _ = states.shape
         total = row_weights.new_zeros(())
         drafts = torch.empty(steps, rows, dtype=torch.long, device=states.device)
         d_states = torch.empty_like(states)
         d_weight = torch.zeros_like(weight, dtype=total.dtype) if ctx.needs_input_grad[1] else None
-        size = chunk_rows(steps * len(weight), states.device)
-        for start in range(0, rows, size):
-            chunk = slice(start, start + size)
-            inputs = states[:, chunk].contiguous()
-            logits = widen(linear(inputs, weight))
-            drafts[:, chunk] = logits.argmax(-1)
-            losses, d_logits = _losses_and_gradient(logits, teacher(chunk))
-            total += (losses * row_weights[:, chunk]).sum()
-            d_logits = d_logits.mul_(row_weights[:, chunk, None]).to(states.dtype)
+        count = -(-rows // chunk_rows(steps * len(weight), states.device))
+        for index in range(count):
+            chunk = slice(rows * index // count, rows * (index + 1) // count)
+            inputs, targets = states[:, chunk].contiguous(), teacher(chunk)
+            losses, d_logits, drafts[:, chunk] = kernel(
+                linear(inputs, weight), targets.probabilities, targets.rest, row_weights[:, chunk]
+            )
+            total += losses.sum()
             d_states[:, chunk] = linear(d_logits, weight.T)
             if d_weight is not None:
                 d_weight += linear(d_logits.flatten(0, 1).T, inputs.flatten(0, 1).T)
@@ -92,6 +115,6 @@ class _Fused(torch.autograd.Function):
         return total, drafts
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         d_states, d_weight = ctx.saved_tensors
-        return d_states * d_total, None if d_weight is None else d_weight * d_total, None, None
+        return d_states * d_total, None if d_weight is None else d_weight * d_total, None, None, None

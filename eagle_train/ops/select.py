@@ -1,19 +1,22 @@
-"""Choose the attention kernel for a device, trusting a fused one only after it matches its plain twin."""
+"""Choose the kernels for a device, trusting a fused one only after it matches its plain twin."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from eagle_train.errors import first_line
 from eagle_train.ops.attention import Attention, plain_attention, tiled_attention
+from eagle_train.ops.loss import RowLoss, Targets, compiled_row_loss, fused_loss, plain_loss, row_loss
 from eagle_train.ops.visibility import Visibility
 
 TOLERANCE = 0.03
 """Relative to each result's norm. Rounding to bfloat16 gives about 0.005; a wrong mask gives over 0.1."""
 
 
-def _results(
+def _attention_results(
     kernel: Attention, device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]
 ) -> list[Tensor]:
     """Outputs and gradients on two samples that share their first 150 rows."""
@@ -32,23 +35,56 @@ def _results(
     return [tensor.detach().float() for tensor in (out, lse, *gradients)]
 
 
+def _loss_results(
+    kernel: RowLoss | None, device: torch.device, dtype: torch.dtype, steps: int, vocabulary: int
+) -> list[Tensor]:
+    """Losses and gradients, with and without a bucket for unlisted tokens. No kernel means autograd."""
+    generator, results = torch.Generator().manual_seed(0), []
+    states, weight = (
+        (torch.randn(size, generator=generator) / 2).to(device, dtype).requires_grad_()
+        for size in ((steps, 37, 16), (vocabulary, 16))
+    )
+    p = (4 * torch.randn(37, vocabulary, generator=generator)).softmax(-1).to(device)
+    p[:, ::3] = 0
+    weights = torch.rand(steps, 37, generator=generator).to(device)
+    for rest in (None, 1 - p.sum(-1)):
+
+        def teacher(rows: slice, rest: Tensor | None = rest) -> Targets:
+            return Targets(p[rows], None if rest is None else rest[rows])
+
+        arguments = states, weight, teacher, weights
+        loss = plain_loss(*arguments) if kernel is None else fused_loss(*arguments, kernel)[0]
+        results += [loss, *torch.autograd.grad(loss, (states, weight))]
+    return [tensor.detach().float() for tensor in results]
+
+
+def _passes(name: str, got: Callable[[], list[Tensor]], want: Callable[[], list[Tensor]]) -> bool:
+    try:
+        if all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(got(), want(), strict=True)):
+            return True
+        problem = "its results differ from the plain kernel's"
+    except Exception as error:  # Compilers and drivers raise all kinds.
+        problem = first_line(error)
+    logging.getLogger("eagle_train").warning("%s is off, so training is slower: %s.", name, problem)
+    return False
+
+
 def checked(
     kernel: Attention, device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]
 ) -> Attention:
     """`kernel`, or the tiled one if it fails or disagrees. `shapes` are (heads, width) of q, k and v."""
-    try:
-        pairs = zip(
-            _results(kernel, device, dtype, shapes),
-            _results(plain_attention, device, dtype, shapes),
-            strict=True,
-        )
-        if all((got - want).norm() <= TOLERANCE * want.norm() for got, want in pairs):
-            return kernel
-        problem = "its results differ from the plain kernel's"
-    except Exception as error:  # Compilers and drivers raise all kinds.
-        problem = first_line(error)
-    logging.getLogger("eagle_train").warning("Fused attention is off, so training is slower: %s.", problem)
-    return tiled_attention
+    got, want = (
+        partial(_attention_results, each, device, dtype, shapes) for each in (kernel, plain_attention)
+    )
+    return kernel if _passes("Fused attention", got, want) else tiled_attention
+
+
+def checked_loss(
+    kernel: RowLoss, device: torch.device, dtype: torch.dtype, steps: int, vocabulary: int
+) -> RowLoss:
+    """`kernel`, or the uncompiled one if it fails or disagrees."""
+    got, want = (partial(_loss_results, each, device, dtype, steps, vocabulary) for each in (kernel, None))
+    return kernel if _passes("The compiled loss", got, want) else row_loss
 
 
 def attention_for(device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> Attention:
@@ -57,3 +93,9 @@ def attention_for(device: torch.device, dtype: torch.dtype, shapes: list[tuple[i
     from eagle_train.ops.flex import fused_attention
 
     return checked(fused_attention, device, dtype, shapes)
+
+
+def loss_for(device: torch.device, dtype: torch.dtype, steps: int, vocabulary: int) -> RowLoss:
+    if device.type != "cuda":
+        return row_loss
+    return checked_loss(compiled_row_loss(), device, dtype, steps, vocabulary)

@@ -11,7 +11,7 @@ from eagle_train.hub.upload import check_access
 from eagle_train.pipeline import finish
 from eagle_train.pipeline.capacity import refuse_what_cannot_fit
 from eagle_train.pipeline.data import DataStages, data_summary
-from eagle_train.pipeline.fit import steps_of
+from eagle_train.pipeline.fit import schedule_of
 from eagle_train.pipeline.launch import check_compute, streams_from_a_launched_server, trainer
 from eagle_train.pipeline.options import Location, Locations, Options, listed
 from eagle_train.pipeline.prepare import prepare
@@ -104,7 +104,7 @@ def _run(
             if not run.training_began:
                 prepare(session)
                 release_memory()
-            if steps := len(steps_of(run)):
+            if steps := len(schedule_of(run, session.head)[1]):
                 fit(run)
                 release_memory()
             finish.export_best(session, steps)

@@ -20,7 +20,8 @@ from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tokenizer import TemplateError, Tokenizer
 from eagle_train.teacher.jobs import Job, Planner, Renderer
 from eagle_train.training.engine import compute_dtype
-from eagle_train.training.schedule import CONTEXT_ROW_COST, batch_tokens
+from eagle_train.training.method import method_for
+from eagle_train.training.schedule import CONTEXT_ROW_COST
 
 MEASURED_REQUESTS, MEASURED_TOKENS = 2000, 2_000_000
 """Prompts are tokenized up to either of these counts, and the rest are taken to be like them."""
@@ -100,9 +101,15 @@ def _parameters(spec: HeadSpec) -> tuple[int, int]:
     return sum(p.numel() for p in head.parameters()), head.lm_head.weight.numel()
 
 
+def _trained(recipe: Recipe, spec: HeadSpec) -> tuple[int, int]:
+    """As `_parameters`, without what is frozen."""
+    total, output = _parameters(spec)
+    return (total - output, 0) if method_for(recipe, spec, 0).freeze_output else (total, output)
+
+
 def _optimizer_floats(recipe: Recipe, spec: HeadSpec) -> int:
     """Master weights and moments."""
-    total, output = _parameters(spec)
+    total, output = _trained(recipe, spec)
     return 3 * total if recipe.train.optimizer == "adamw" else 2 * total + output
 
 
@@ -124,30 +131,31 @@ def weights_bytes(recipe: Recipe, spec: HeadSpec, target: TargetSpec) -> int:
     """The target's tensors, the first and the exported head, the best checkpoint and the recent ones."""
     total, _ = _parameters(spec)
     tensors = 2 * target.vocab_size * target.hidden_size * (1 if target.tied else 2)
-    return (
-        tensors + (2 + 2 + 4) * total + 4 * _optimizer_floats(recipe, spec) * recipe.compute.keep_checkpoints
-    )
+    floats = _trained(recipe, spec)[0] + _optimizer_floats(recipe, spec) * recipe.compute.keep_checkpoints
+    return tensors + (2 + 2) * total + 4 * floats
 
 
-def steps(recipe: Recipe, workload: Workload) -> tuple[int, int]:
+def steps(recipe: Recipe, spec: HeadSpec, workload: Workload) -> tuple[int, int]:
     """The run's steps, and the supervised tokens in each."""
     epoch = (workload.reply_tokens - workload.requests) * workload.training_share
+    method = method_for(recipe, spec, epoch)
     # A step is filled until it passes its size, so by half a reply more.
-    size = batch_tokens(recipe.train, epoch) + workload.reply_tokens // max(2 * workload.requests, 1)
-    return math.ceil(recipe.train.epochs * epoch / size), size
+    size = method.batch_tokens + workload.reply_tokens // max(2 * workload.requests, 1)
+    return math.ceil(method.epochs * epoch / size), size
 
 
 def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, ranks: int, on_gpu: bool) -> int:
     """One rank's peak while training, on its GPU or else in main memory."""
     compute, (total, output) = recipe.compute, _parameters(spec)
     size, width = compute_dtype(compute, on_gpu).itemsize, spec.hidden_size
-    gradients = 4 * total / (1 if compute.zero_stage == 1 else ranks)
+    trained, trained_output = _trained(recipe, spec)
+    gradients = 4 * trained / (1 if compute.zero_stage == 1 else ranks)
     optimizer = 0 if on_gpu and compute.offload_optimizer else 4 * _optimizer_floats(recipe, spec) / ranks
     frozen = size * (spec.vocab_size * width + output)
 
     live = context = compute.micro_batch_tokens
     if workload:
-        live = min(live, steps(recipe, workload)[1] // ranks + 1)
+        live = min(live, steps(recipe, spec, workload)[1] // ranks + 1)
         prompts = workload.distinct_prompt_tokens / max(workload.reply_tokens, 1)
         live = min(live, math.ceil(compute.micro_batch_tokens / (1 + CONTEXT_ROW_COST * prompts)))
         context = workload.longest_prompt + round(live * prompts)
@@ -165,6 +173,7 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
     )
     per_row = recipe.train.unroll * spec.draft_vocab_size
     logits = (
-        16 * per_row * min(live, chunk_rows(per_row, torch.device("cuda" if on_gpu else "cpu"))) + 8 * output
+        16 * per_row * min(live, chunk_rows(per_row, torch.device("cuda" if on_gpu else "cpu")))
+        + 8 * trained_output
     )
     return round(PROCESS_BYTES + size * total + gradients + optimizer + frozen + activations + logits)

@@ -29,7 +29,7 @@ RUNTIME_PROMPTS = 3
 def export_best(session: Session, steps: int) -> None:
     """Write `head/`. A continued head that gained nothing on the validation split stays as it was."""
     run, init = session.run, session.recipe.head.init
-    start = read_versioned(run.folder / "start.json", RUN_VERSION)
+    start = run.start()
     head = read_head(run.folder / "start", session.tensors)
     outcome: dict[str, Any] = {"steps": steps, "best_step": 0, "kept_old_head": False}
     if steps:
@@ -44,7 +44,8 @@ def export_best(session: Session, steps: int) -> None:
         if init and old["on_its_own_layers"] and best.validation <= old["validation"]:
             head, outcome["kept_old_head"] = read_head(init, session.tensors), True
         else:
-            head = replace(head, weights={name: value.to(head.dtype) for name, value in best.weights.items()})
+            trained = {name: value.to(head.dtype) for name, value in best.weights.items()}
+            head = replace(head, weights=head.weights | trained)
     write_json(run.folder / "outcome.json", {"version": RUN_VERSION, **outcome})
     head.write(run.folder / "head")
 
@@ -78,7 +79,7 @@ def training_summary(session: Session) -> dict[str, Any]:
     ]
     return outcome | {
         "validation_curve": curve,
-        "old_head": read_versioned(folder / "start.json", RUN_VERSION)["old_head"],
+        "old_head": session.run.start()["old_head"],
     }
 
 
@@ -131,7 +132,7 @@ def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
         Reply(s, run.tokens(s.key).tolist(), (row := rows[s.key]).conversation, row.source, row.script)
         for s in scores
     ]
-    old = read_versioned(run.folder / "start.json", RUN_VERSION)["old_rounds"]
+    old = run.start()["old_rounds"]
     page = run.folder / "report.html"
     result = write_report(page, result, replies, session.recipe, session.target, head.config.spec, old)
     write_json(run.folder / "report.json", result)

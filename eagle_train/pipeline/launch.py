@@ -89,7 +89,7 @@ def check_compute(recipe: Recipe) -> None:
                 "Training on several ranks, or with ZeRO, needs DeepSpeed",
                 "Install the `deepspeed` extra, or pass --nproc 1.",
             )
-        zero_config(recipe.train, recipe.compute, bfloat16=False)
+        zero_config(recipe.train.max_grad_norm, recipe.compute, bfloat16=False)
 
 
 class Meeting:

@@ -99,7 +99,7 @@ def plan(
     }
     if workload:
         estimates |= {key: getattr(workload, key) for key in ("requests", "prompt_tokens", "reply_tokens")}
-        estimates |= {"steps": estimate.steps(settings, workload)[0], "replies_measured": sample > 0}
+        estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
         engine_findings(spec, target)
         + capacity.disk_findings(disk, folder)

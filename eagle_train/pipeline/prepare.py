@@ -1,6 +1,6 @@
 """Make the head from which training starts, and measure any old head first."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -11,17 +11,23 @@ from eagle_train.files import write_json
 from eagle_train.formats.config import HeadConfig
 from eagle_train.formats.folder import StoredHead, read_head
 from eagle_train.head import vocabulary
+from eagle_train.head.spec import HeadSpec
 from eagle_train.pipeline import splits
-from eagle_train.pipeline.run import RUN_VERSION
+from eagle_train.pipeline.run import START_VERSION
 from eagle_train.pipeline.session import Session
 from eagle_train.pipeline.states import RunStates
 from eagle_train.progress import log
 from eagle_train.records import Split
-from eagle_train.training.scoring import Scored, score, total
-from eagle_train.training.start import grown_output_layer, new_weights
+from eagle_train.training.method import Method, method_for
+from eagle_train.training.packing import pack
+from eagle_train.training.schedule import Item, epoch_tokens
+from eagle_train.training.scoring import Scored, in_batches, score, total
+from eagle_train.training.start import fitted, grown_output_layer, new_weights
 
 GROW_BELOW_COVERAGE = 0.98
 GROWTH_MAY_COST = 0.01
+ROWS_AN_INPUT = 8
+"""The fitted start reads about this many rows for each of `fc`'s inputs, if there are so many."""
 
 
 def measure(
@@ -40,12 +46,24 @@ def acceptance_length(session: Session, stored: StoredHead, split: Split, *, rep
     return total(measure(session, stored, split, replay=replay), session.recipe.eval.k).length
 
 
-def _new(session: Session, counts: Tensor) -> StoredHead:
+def _fitted(
+    session: Session, spec: HeadSpec, weights: dict[str, Tensor], members: list[Item]
+) -> dict[str, Tensor]:
+    """On an even spread of the training samples."""
+    stride = max(1, sum(item.supervised for item in members) // (ROWS_AN_INPUT * spec.aux_width))
+    with RunStates(session.run, session.tensors) as states:
+        samples = states.read([item.key for item in members[::stride]])
+        return fitted(weights, spec, map(pack, in_batches(samples)))
+
+
+def _new(session: Session, counts: Tensor, members: list[Item], method: Method) -> StoredHead:
     spec, recipe = session.head, session.recipe
     if recipe.head.draft_vocab_size == "auto":
         spec = replace(spec, draft_vocab_size=vocabulary.automatic_size(counts))
     draft_ids = vocabulary.choose(counts, spec.draft_vocab_size)
-    weights = new_weights(spec, session.tensors, draft_ids, recipe.train.seed)
+    weights = new_weights(spec, session.tensors, draft_ids, method.seed)
+    if method.fitted_start:
+        weights = _fitted(session, spec, weights, members)
     return StoredHead(HeadConfig.for_target(spec, session.target), weights, draft_ids)
 
 
@@ -115,17 +133,20 @@ def prepare(session: Session) -> None:
     counts = splits.token_counts(
         run, splits.items(run, "train") if init else members, session.target.vocab_size
     )
+    method = method_for(session.recipe, session.head, epoch_tokens(members))
     head, old = (
         _continued(session, init, counts)
         if init
-        else (_new(session, counts), {"old_head": None, "old_rounds": None})
+        else (_new(session, counts, members, method), {"old_head": None, "old_rounds": None})
     )
     longest = max(item.prompt_tokens + item.supervised + 1 for item in members)
-    if not init or (head.config.trained_context and session.recipe.train.epochs):
+    if not init or (head.config.trained_context and method.epochs):
         head = replace(
             head, config=replace(head.config, trained_context=max(longest, head.config.trained_context or 0))
         )
-    if not init or session.recipe.train.epochs:
+    if not init or method.epochs:
         head = replace(head, config=replace(head.config, target_mark=session.tensors.mark))
     head.write(run.folder / "start")
-    write_json(run.folder / "start.json", {"version": RUN_VERSION, **old}, indent=None)
+    write_json(
+        run.folder / "start.json", {"version": START_VERSION, "method": asdict(method), **old}, indent=None
+    )

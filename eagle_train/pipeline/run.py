@@ -24,6 +24,9 @@ from eagle_train.target.spec import TargetSpec, parse_target
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
 RUN_VERSION = 1
+START_VERSION = 2
+UNSET_IN_VERSION_1 = {"train.epochs": 3, "train.weight_decay": 0.0}
+"""What these keys mean, when unset, to a run whose `start.json` is of version 1."""
 TRAINING_OUTPUTS = (
     "report.json",
     "report.html",
@@ -90,6 +93,12 @@ class Run:
     def reusable_recipe(self) -> dict[str, Any]:
         """What `--from` inherits: not what belongs to the run's machines, nor anything that publishes."""
         recipe = {name: keys for name, keys in self.state["recipe"].items() if name not in ("compute", "hub")}
+        if (
+            "noise" not in recipe["train"]
+        ):  # Such a recipe was stored with the defaults of its day written out.
+            recipe["train"] = {
+                k: v for k, v in recipe["train"].items() if UNSET_IN_VERSION_1.get(f"train.{k}") != v
+            }
         return recipe | {"server": recipe["server"] | {"urls": []}, "eval": recipe["eval"] | {"samples": 0}}
 
     @cached_property
@@ -103,6 +112,17 @@ class Run:
     @property
     def training_began(self) -> bool:
         return (self.folder / "start.json").exists()
+
+    def start(self) -> dict[str, Any]:
+        return read_versioned(self.folder / "start.json", START_VERSION)
+
+    def check_training(self, now: Mapping[str, Any], fix: str) -> None:
+        unset = UNSET_IN_VERSION_1 if self.start()["version"] == 1 else {}
+        made_with, now = (
+            {key: unset.get(key) if value is None else value for key, value in keys.items()}
+            for keys in (self.state["stages"]["training"], now)
+        )
+        self.check(made_with, now, fix)
 
     @property
     def streams(self) -> bool:

@@ -76,7 +76,7 @@ class Session:
                 f"Raise it, or delete {run.store.folder} and keep the replies.",
             )
         if run.training_began:
-            run.check(stages["training"], wanted["training"], f"{reuse} replies and states.")
+            run.check_training(wanted["training"], f"{reuse} replies and states.")
         if source:
             source.check(
                 source.state["stages"]["replies"], wanted["replies"], "Use that value, or leave out --from."

@@ -120,8 +120,10 @@ class HeadSettings(Section):
 
 
 class TrainSettings(Section):
-    epochs: int = Field(3, ge=0)
-    """Passes over the training split (`--epochs`)."""
+    """Unset keys follow the amount of data, and differ beside `head.init`: see [Training](training.md#defaults)."""
+
+    epochs: int | None = Field(None, ge=0)
+    """Passes over the training split (`--epochs`). By default 3, and up to 8 on scarce traffic."""
     unroll: int = Field(3, ge=1, le=15)
     """Draft steps trained from each position."""
     step_decay: float = Field(0.8, gt=0, le=1)
@@ -129,21 +131,29 @@ class TrainSettings(Section):
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the inner matrices, and leaves norms and the output layer to AdamW."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak rate. By default 0.072 / sqrt(width) for Muon, and a third of that for AdamW."""
+    """The peak rate."""
     warmup: float = Field(0.03, ge=0, lt=1)
     """The share of steps over which the rate rises. It then falls linearly to zero."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float | None = Field(None, ge=0)
     """Decoupled, on matrices."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm before the optimizer sees them."""
     batch_tokens: Count | None = None
-    """Supervised tokens in a step, over all ranks. By default 1% of an epoch, from 512 to 32,768."""
+    """Supervised tokens in a step, over all ranks."""
+    noise: float | None = Field(None, ge=0)
+    """The deviation of the noise on the aux states, relative to their mean magnitude."""
+    state_loss: float | None = Field(None, ge=0)
+    """The weight of the relative squared distance between the head's last state and the target's."""
+    fitted_start: bool | None = None
+    """Start a new head as the least-squares map from the aux states to the target's next final state."""
+    freeze_output: bool | None = None
+    """Leave the output layer as it starts."""
     replay_ratio: float = Field(1.0, gt=0)
     """The most `--replay` tokens in an epoch, for each token of `--traffic`."""
     eval_every: Count | None = None
     """Steps between validations. By default a tenth of the run."""
     seed: int = 0
-    """Seeds the initial weights and the order of the data."""
+    """Seeds the initial weights, the order of the data and the noise."""
 
 
 class ComputeSettings(Section):

@@ -1,6 +1,6 @@
 """Checkpoints: one safetensors file a step, with whole tensors by parameter name, so any ranks can load it.
 
-The step number fixes the rate and the place in the data. Training draws no random numbers.
+The step number fixes the rate, the place in the data and the noise. Frozen weights are left out.
 """
 
 import json

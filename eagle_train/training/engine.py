@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from eagle_train.recipe.model import ComputeSettings, TrainSettings
+from eagle_train.recipe.model import ComputeSettings
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import HeadOptimizer, Partition
 from eagle_train.training.packing import PackedBatch
@@ -34,23 +34,21 @@ class Engine:
     optimizer: HeadOptimizer
     rank, ranks = 0, 1
 
-    def __init__(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
+    def __init__(self, objective: Objective, compute: ComputeSettings) -> None:
         """The head arrives in float32, and keeps those values as its master weights."""
-        self.objective, self.settings = objective, settings
+        self.objective, self.method = objective, objective.method
         self.dtype = compute_dtype(compute, torch.cuda.is_available())
         # `accelerate launch` passes its own precision and DeepSpeed settings this way. Ours come from the recipe.
         for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
             del os.environ[name]
-        self._prepare(objective, settings, compute)
+        self._prepare(objective, compute)
 
-    def _prepare(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
+    def _prepare(self, objective: Objective, compute: ComputeSettings) -> None:
         self.accelerator = Accelerator(cpu=not torch.cuda.is_available())
         objective.to(self.device)
-        self._masters = {
-            name: parameter.detach().clone() for name, parameter in objective.head.named_parameters()
-        }
+        self._masters = {name: parameter.detach().clone() for name, parameter in objective.trained().items()}
         self.model = self.accelerator.prepare(objective.to(self.dtype))
-        self.optimizer = HeadOptimizer(self._masters, settings, Partition(), self.dtype)
+        self.optimizer = HeadOptimizer(self._masters, self.method, Partition(), self.dtype)
 
     @property
     def device(self) -> torch.device:
@@ -73,15 +71,15 @@ class Engine:
 
     def _backward(self, loss: Tensor, *, last: bool) -> None:
         self.accelerator.backward(loss)
-        for name, parameter in self.objective.head.named_parameters():
+        for name, parameter in self.objective.trained().items():
             master, gradient = self._masters[name], parameter.grad
             assert gradient is not None
             master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
             parameter.grad = None
 
     def _update(self) -> Tensor:
-        norm = self.accelerator.clip_grad_norm_(list(self._masters.values()), self.settings.max_grad_norm)
+        norm = self.accelerator.clip_grad_norm_(list(self._masters.values()), self.method.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.objective.head.load_state_dict(self._masters)
+        self.objective.load(self._masters)
         return norm

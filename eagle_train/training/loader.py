@@ -10,6 +10,7 @@ import torch
 from eagle_train.head.spec import HeadSpec
 from eagle_train.records import Features
 from eagle_train.training.engine import Engine, MicroBatch
+from eagle_train.training.noise import add_noise
 from eagle_train.training.packing import pack
 from eagle_train.training.schedule import Item, share
 
@@ -31,23 +32,26 @@ def _filler(spec: HeadSpec) -> Features:
 
 
 def load_batches(
-    source: StateSource, steps: Sequence[list[Item]], engine: Engine, micro_batch_tokens: int
+    source: StateSource, steps: Sequence[list[Item]], done: int, engine: Engine, micro_batch_tokens: int
 ) -> Generator[MicroBatch, None, None]:
-    """This rank's micro-batches, step after step. Only a few are in memory, as a whole step may not fit."""
+    """This rank's micro-batches, after `done` steps. Only a few are in memory, as a whole step may not fit."""
+    spec, method = engine.objective.head.spec, engine.method
 
-    def assemble(fetch: Callable[[], list[Features]], scale: float, last: bool) -> MicroBatch:
+    def assemble(fetch: Callable[[], list[Features]], number: int, scale: float, last: bool) -> MicroBatch:
         samples = fetch()
-        batch = pack(samples or [_filler(engine.objective.head.spec)]).to(engine.device)
+        batch = pack(samples or [_filler(spec)]).to(engine.device)
+        if method.noise:
+            add_noise(batch, len(spec.aux_layers), method.noise, method.seed * len(steps) + number)
         return MicroBatch(batch, scale * bool(samples), last)
 
     with ThreadPoolExecutor(source.ahead) as threads:
         ahead: deque[Future[MicroBatch]] = deque()
-        for step in steps:
+        for number, step in enumerate(steps[done:], done):
             own = share(step, engine.ranks, micro_batch_tokens)[engine.rank]
             scale = 1 / sum(item.supervised for item in step)
-            for number, items in enumerate(own, 1):
+            for count, items in enumerate(own, 1):
                 fetch = source.start([item.key for item in items])
-                ahead.append(threads.submit(assemble, fetch, scale, number == len(own)))
+                ahead.append(threads.submit(assemble, fetch, number, scale, count == len(own)))
                 if len(ahead) > source.ahead:
                     yield ahead.popleft().result()
         yield from (future.result() for future in ahead)

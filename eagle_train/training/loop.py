@@ -19,7 +19,6 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.training.checkpoints import Checkpoints, Saved
 from eagle_train.training.engine import Engine, MicroBatch
 from eagle_train.training.loader import StateSource, load_batches
-from eagle_train.training.optimizer import peak_rate
 from eagle_train.training.schedule import Item, rate_factor
 from eagle_train.training.scoring import score, total
 from eagle_train.training.tracking import Tracker
@@ -70,7 +69,7 @@ class Trainer:
         done, count = self._resume(), len(self.steps)
         interval = self.recipe.train.eval_every or math.ceil(count / VALIDATIONS)
         batches = load_batches(
-            self.states, self.steps[done:], self.engine, self.recipe.compute.micro_batch_tokens
+            self.states, self.steps, done, self.engine, self.recipe.compute.micro_batch_tokens
         )
         tracking = (
             closing(Tracker(self.folder, self.recipe, self.run_id, done))
@@ -108,16 +107,14 @@ class Trainer:
             self._best = best.validation or -math.inf
         if (saved := self.checkpoints.latest()) is None:
             return 0
-        self.engine.objective.head.load_state_dict(saved.weights)
+        self.engine.objective.load(saved.weights)
         self.engine.optimizer.restore(saved.tensors)
         log.info("Training goes on after step %d of %d.", saved.step, len(self.steps))
         return saved.step
 
     def _step(self, step: int, batches: Iterator[MicroBatch]) -> dict[str, float]:
-        engine, settings, started = self.engine, self.recipe.train, time.monotonic()
-        rate = peak_rate(settings, engine.objective.head.spec.hidden_size) * rate_factor(
-            step - 1, len(self.steps), settings.warmup
-        )
+        engine, started = self.engine, time.monotonic()
+        rate = engine.method.learning_rate * rate_factor(step - 1, len(self.steps), engine.method.warmup)
         engine.optimizer.schedule(rate, step)
         loss, counts, norm = engine.step(batches)
         mean_loss, (right, labels) = float(engine.sum(loss)), engine.sum(counts).tolist()

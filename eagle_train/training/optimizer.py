@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from eagle_train.ops.linear import linear
-from eagle_train.recipe.model import TrainSettings
+from eagle_train.training.method import Method
 
-MOMENTUM = 0.95
 BETAS = 0.9, 0.95
 EPSILON = 1e-8
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -17,10 +16,6 @@ UPDATE_RMS = 0.2
 """Muon's step is scaled to about AdamW's, so that one rate serves both."""
 
 Group = dict[str, Any]
-
-
-def peak_rate(settings: TrainSettings, width: int) -> float:
-    return settings.learning_rate or (0.072 if settings.optimizer == "muon" else 0.024) / width**0.5
 
 
 def orthogonalised(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -51,7 +46,7 @@ class HeadOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
-        settings: TrainSettings,
+        method: Method,
         partition: Partition,
         dtype: torch.dtype = torch.float32,
     ) -> None:
@@ -61,15 +56,15 @@ class HeadOptimizer(torch.optim.Optimizer):
                 "params": [parameter],
                 "name": name,
                 "shape": tuple(parameter.shape),
-                "orthogonal": settings.optimizer == "muon"
+                "orthogonal": method.optimizer == "muon"
                 and parameter.dim() == 2
                 and name != "lm_head.weight",
-                "weight_decay": settings.weight_decay if parameter.dim() == 2 else 0.0,
+                "weight_decay": method.weight_decay if parameter.dim() == 2 else 0.0,
             }
             for name, parameter in parameters.items()
         ]
         super().__init__(groups, {"lr": 0.0, "count": 1})
-        self.partition, self.dtype = partition, dtype
+        self.momentum, self.partition, self.dtype = method.momentum, partition, dtype
 
     def schedule(self, rate: float, count: int) -> None:
         """Set the coming step's rate, and its number from 1."""
@@ -83,8 +78,8 @@ class HeadOptimizer(torch.optim.Optimizer):
         return self.state[master][name]
 
     def _muon(self, gradient: Tensor, group: Group) -> Tensor:
-        ahead = gradient.lerp(self._moment(group, "momentum").lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
-        update = orthogonalised(self.partition.whole(ahead, group), self.dtype)
+        mean = self._moment(group, "momentum").lerp_(gradient, 1 - self.momentum)
+        update = orthogonalised(self.partition.whole(gradient.lerp(mean, self.momentum), group), self.dtype)
         return self.partition.piece(update, group) * (UPDATE_RMS * max(group["shape"]) ** 0.5)
 
     def _adam(self, gradient: Tensor, group: Group) -> Tensor:

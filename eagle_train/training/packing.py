@@ -6,6 +6,7 @@ if that token is in the reply and is not the first, which the target's prefill g
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -46,11 +47,25 @@ class PackedBatch:
 
     def to(self, device: torch.device) -> "PackedBatch":
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
-        if device.type == "cuda":
-            tensors = {
-                name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()
-            }
-        return replace(self, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
+        moved = _uploaded(tensors, device) if device.type == "cuda" else tensors
+        return replace(self, **{name: value.to(device) for name, value in moved.items()})  # type: ignore[arg-type]
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _uploaded(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """Through pinned memory, beside the computation. Only the calling thread, which is the loader's, waits."""
+    stream = _copy_stream(device)
+    # A new thread's device is GPU 0, on which pinning would open a context for every rank.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        copies = {name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
+    stream.synchronize()
+    for copy in copies.values():
+        copy.record_stream(torch.cuda.default_stream(device))
+    return copies
 
 
 def _teacher_rows(samples: Sequence[Features]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from eagle_train.recipe.model import TrainSettings
+from eagle_train.training.method import Method
 
-STEPS_AN_EPOCH = 100
-BATCH_TOKENS_RANGE = 512, 32768
 CONTEXT_ROW_COST = 0.1
 """A prompt row's cost beside a live row's: it gives one key and value, and no steps."""
 
@@ -25,23 +23,21 @@ class Item:
     weight: float = 1.0
 
 
-def batch_tokens(settings: TrainSettings, epoch_tokens: float) -> int:
-    low, high = BATCH_TOKENS_RANGE
-    return settings.batch_tokens or max(low, min(high, int(epoch_tokens / STEPS_AN_EPOCH)))
+def epoch_tokens(items: Sequence[Item]) -> float:
+    return sum(item.supervised * item.weight for item in items)
 
 
-def plan_steps(items: Sequence[Item], settings: TrainSettings) -> list[list[Item]]:
+def plan_steps(items: Sequence[Item], method: Method) -> list[list[Item]]:
     """Conversations are shuffled whole, so that their turns meet in a batch and share their history."""
-    size = batch_tokens(settings, sum(item.supervised * item.weight for item in items))
     conversations = [list(turns) for _, turns in groupby(items, lambda item: item.conversation)]
     steps: list[list[Item]] = []
-    filled = size
-    for epoch in range(settings.epochs):
-        chance = random.Random(f"{settings.seed}/{epoch}")
+    filled = method.batch_tokens
+    for epoch in range(method.epochs):
+        chance = random.Random(f"{method.seed}/{epoch}")
         drawn = [turns for turns in conversations for _ in range(int(turns[0].weight + chance.random()))]
         chance.shuffle(drawn)
         for item in (item for turns in drawn for item in turns):
-            if filled >= size:
+            if filled >= method.batch_tokens:
                 steps.append([])
                 filled = 0
             steps[-1].append(item)

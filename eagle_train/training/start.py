@@ -1,13 +1,18 @@
 """The weights from which training starts: new ones, or an old head's with more output rows."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from eagle_train.head.network import outline
 from eagle_train.head.spec import HeadSpec
 from eagle_train.target.tensors import TargetTensors
+from eagle_train.training.packing import PackedBatch
 
-RIDGE = 1e-3
+RIDGE, START_RIDGE = 1e-3, 1e-2
+SILENT_AT_FIRST = "o_proj.weight", "down_proj.weight"
 
 
 def new_weights(spec: HeadSpec, target: TargetTensors, draft_ids: Tensor, seed: int) -> dict[str, Tensor]:
@@ -26,6 +31,43 @@ def new_weights(spec: HeadSpec, target: TargetTensors, draft_ids: Tensor, seed: 
             value = torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
         weights[name] = value.bfloat16()
     return weights
+
+
+def fitted(weights: dict[str, Tensor], spec: HeadSpec, batches: Iterable[PackedBatch]) -> dict[str, Tensor]:
+    """A new head made linear: its layers add nothing yet, and `fc` is a ridge regression on the final state.
+
+    Where no batch has final states, `fc` stays as it is.
+    """
+    weights = weights | {
+        name: torch.zeros_like(value) for name, value in weights.items() if name.endswith(SILENT_AT_FIRST)
+    }
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gram = torch.zeros(spec.aux_width, spec.aux_width, device=device)
+    cross = torch.zeros(spec.aux_width, spec.hidden_size, device=device)
+    gain = weights["norm.weight"].float().to(device)
+    for batch in batches:
+        if batch.final is not None and batch.log_norm is not None:
+            known = batch.log_norm.isfinite()
+            inputs = _fc_inputs(batch.aux[batch.live[known]].to(device).float(), spec)
+            gram.addmm_(inputs.T, inputs)
+            cross.addmm_(inputs.T, batch.final[known].to(device).float())
+    if not gram.any():
+        return weights
+    gram.diagonal().add_(START_RIDGE * gram.diagonal().mean())
+    # The final norm multiplies by its gains. Dividing by one near zero would drown the other channels.
+    undo = gain / gain.square().clamp(min=0.01 * gain.square().mean().item())
+    solution = (torch.linalg.solve(gram, cross) * undo).T
+    return weights | {"fc.weight": solution.bfloat16().cpu().contiguous()}
+
+
+def _fc_inputs(aux: Tensor, spec: HeadSpec) -> Tensor:
+    """As a new head's norms give them."""
+    if spec.norm_before_fc:
+        aux = rms_norm(aux, [spec.aux_width], eps=spec.rms_norm_eps)
+    if spec.fc_norm:
+        by_layer = aux.unflatten(1, (len(spec.aux_layers), -1))
+        aux = rms_norm(by_layer, [spec.target_hidden_size], eps=spec.rms_norm_eps).flatten(1)
+    return aux
 
 
 def grown_output_layer(

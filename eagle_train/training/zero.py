@@ -12,7 +12,7 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor
 from torch.nn.functional import pad
 
-from eagle_train.recipe.model import ComputeSettings, TrainSettings
+from eagle_train.recipe.model import ComputeSettings
 from eagle_train.training.engine import Engine
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import Group, HeadOptimizer, Partition
@@ -35,14 +35,16 @@ class ZeroPartition(Partition):
 
 
 class ZeroEngine(Engine):
-    def _prepare(self, objective: Objective, settings: TrainSettings, compute: ComputeSettings) -> None:
+    def _prepare(self, objective: Objective, compute: ComputeSettings) -> None:
         bfloat16 = self.dtype == torch.bfloat16
-        plugin = DeepSpeedPlugin(hf_ds_config=zero_config(settings, compute, bfloat16=bfloat16))
+        plugin = DeepSpeedPlugin(
+            hf_ds_config=zero_config(self.method.max_grad_norm, compute, bfloat16=bfloat16)
+        )
         self.accelerator = Accelerator(deepspeed_plugin=plugin)
         # On a CPU, accelerate takes every rank for the only one.
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        parameters = dict(objective.head.named_parameters())
-        self.optimizer = HeadOptimizer(parameters, settings, ZeroPartition(self.device), self.dtype)
+        parameters = objective.trained()
+        self.optimizer = HeadOptimizer(parameters, self.method, ZeroPartition(self.device), self.dtype)
         masters = {f"weight/{name}": parameter.detach().clone() for name, parameter in parameters.items()}
         self.model, _ = self.accelerator.prepare(objective, self.optimizer)
         self.optimizer.restore(masters)

@@ -8,7 +8,7 @@ from deepmerge import always_merger
 from eagle_train.errors import InputError
 from eagle_train.files import read_json
 from eagle_train.progress import log
-from eagle_train.recipe.model import ComputeSettings, TrainSettings
+from eagle_train.recipe.model import ComputeSettings
 
 OWNED_BY_THE_RECIPE = (
     "optimizer",
@@ -49,12 +49,12 @@ def _users_own(path: Path) -> dict[str, Any]:
     return config
 
 
-def zero_config(settings: TrainSettings, compute: ComputeSettings, *, bfloat16: bool) -> dict[str, Any]:
+def zero_config(max_grad_norm: float, compute: ComputeSettings, *, bfloat16: bool) -> dict[str, Any]:
     config: dict[str, Any] = {
         # The loop marks each step's last micro-batch itself, and scales the loss.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": settings.max_grad_norm,
+        "gradient_clipping": max_grad_norm,
         "bf16": {"enabled": bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 import eagle_train
-from eagle_train.pipeline.fit import steps_of
+from eagle_train.pipeline.fit import schedule_of
 from eagle_train.pipeline.run import Run
 from eagle_train.processes import free_port
 from eagle_train.training.schedule import share
 from tests.support.runs import finish, last_checkpoint, lines, refused, start, wait_until
+from tests.support.synthetic import SPEC
 
 BIN = Path(sys.executable).parent
 UNEVEN = {
@@ -65,7 +66,7 @@ def ranks_of(process):
 
 
 def test_the_data_has_an_empty_rank_uneven_batches_and_clipping(alone):
-    shares = [share(step, 2, 20) for step in steps_of(Run(alone["muon"]))]
+    shares = [share(step, 2, 20) for step in schedule_of(Run(alone["muon"]), SPEC)[1]]
     assert any(second == [[]] for _, second in shares)
     assert any(len(first) > 1 for first, _ in shares) or any(
         first != [[]] != second for first, second in shares

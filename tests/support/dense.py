@@ -31,8 +31,12 @@ def rotate(x, positions, spec, adjacent):
     return out
 
 
-def dense_logits(spec, weights, embedding, tokens, aux, steps):
-    """[steps, rows, Vd]. Row t of step j predicts token t + j + 2."""
+def dense_logits(spec, weights, *inputs):
+    return dense_states(spec, weights, *inputs) @ weights["lm_head.weight"].T
+
+
+def dense_states(spec, weights, embedding, tokens, aux, steps):
+    """[steps, rows, H], as the output layer gets them. Row t of step j predicts token t + j + 2."""
 
     def norm(x, name):
         return weights[f"{name}.weight"] * x / (x.square().mean(-1, keepdim=True) + spec.rms_norm_eps).sqrt()
@@ -68,7 +72,7 @@ def dense_logits(spec, weights, embedding, tokens, aux, steps):
         aux = torch.cat(
             [norm(part, f"fc_norm.{j}") for j, part in enumerate(aux.chunk(len(spec.aux_layers), -1))], -1
         )
-    h, caches, logits = linear(aux, "fc"), [([], []) for _ in range(spec.num_hidden_layers)], []
+    h, caches, states = linear(aux, "fc"), [([], []) for _ in range(spec.num_hidden_layers)], []
     for step in range(steps):
         embeds = embedding[tokens[(rows + step + 1).clamp(max=len(tokens) - 1)]]
         distance = rows[:, None] - rows
@@ -95,23 +99,25 @@ def dense_logits(spec, weights, embedding, tokens, aux, steps):
             r = r + linear(
                 gate * gate.sigmoid() * linear(u, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj"
             )
-        logits.append(linear(norm(r, "norm"), "lm_head"))
+        states.append(norm(r, "norm"))
         h = norm(r, "norm") if spec.norm_output else r
-    return torch.stack(logits)
+    return torch.stack(states)
 
 
-def dense_loss(head, output_layer, sample, steps, decay):
+def dense_loss(head, output_layer, sample, steps, decay, state_loss=0):
     """The teacher is a softmax over the whole vocabulary, or the listed tokens and one bucket for the rest."""
     tokens, first = sample.tokens, sample.prompt_length
-    logits = dense_logits(
+    states = dense_states(
         head.spec, dict(head.named_parameters()), head.embedding, tokens, torch.cat(sample.aux), steps
     )
-    total, draft_ids = 0, head.draft_ids.tolist()
+    logits, total, draft_ids = states @ head.lm_head.weight.T, 0, head.draft_ids.tolist()
     for step in range(steps):
         for row in range(first - 1, len(tokens) - 2 - step):
             q, reply_index = logits[step, row].softmax(-1), row + step + 2 - first
             if sample.final is not None:
                 loss = -((output_layer @ sample.final[reply_index]).softmax(-1)[draft_ids] * q.log()).sum()
+                final = sample.final[reply_index]
+                loss = loss + state_loss * (torch.dist(states[step, row], final) / final.norm()) ** 2
             else:
                 top = dict(
                     zip(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from eagle_train.recipe.model import TrainSettings
+from eagle_train.training.method import Method
 from eagle_train.training.optimizer import HeadOptimizer, Partition, orthogonalised
 
 
@@ -18,7 +18,7 @@ def trained(make, shape):
 
 
 def ours(name, **settings):
-    return lambda p: HeadOptimizer({name: p}, TrainSettings(weight_decay=0.1, **settings), Partition())
+    return lambda p: HeadOptimizer({name: p}, Method(weight_decay=0.1, **settings), Partition())
 
 
 @pytest.mark.parametrize(("name", "kind"), [("fc.weight", "adamw"), ("lm_head.weight", "muon")])
@@ -27,12 +27,15 @@ def test_adamw_equals_torchs(name, kind):
     torch.testing.assert_close(trained(ours(name, optimizer=kind), (8, 12)), want, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
-def test_muon_equals_torchs_within_its_bfloat16(shape):
+@pytest.mark.parametrize(("shape", "momentum"), [((16, 48), 0.95), ((48, 16), 0.95), ((16, 48), 0.5)])
+def test_muon_equals_torchs_within_its_bfloat16(shape, momentum):
     want = trained(
-        lambda p: torch.optim.Muon([p], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"), shape
+        lambda p: torch.optim.Muon(
+            [p], 0.01, weight_decay=0.1, momentum=momentum, adjust_lr_fn="match_rms_adamw"
+        ),
+        shape,
     )
-    assert (trained(ours("fc.weight"), shape) - want).norm() < 0.03 * want.norm()
+    assert (trained(ours("fc.weight", momentum=momentum), shape) - want).norm() < 0.03 * want.norm()
 
 
 def test_orthogonalising_flattens_the_spectrum():

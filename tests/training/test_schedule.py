@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle_train.recipe.model import TrainSettings
+from eagle_train.training.method import Method
 from eagle_train.training.schedule import CONTEXT_ROW_COST, Item, cost, plan_steps, rate_factor, share
 
 sizes = st.lists(
@@ -33,11 +33,11 @@ def test_ranks_are_balanced_by_cost_not_by_count():
 
 def test_epochs_are_shuffled_and_weights_set_how_often_a_sample_is_used():
     items = [Item(str(at), str(at), 5, 10, weight=(1, 2, 0.25)[at % 3]) for at in range(300)]
-    steps = plan_steps(items, TrainSettings(epochs=4, batch_tokens=100))
+    steps = plan_steps(items, Method(epochs=4, batch_tokens=100))
     uses = Counter(item.weight for step in steps for item in step)
     assert (uses[1], uses[2]) == (400, 800) and 70 < uses[0.25] < 130
     assert {len(step) for step in steps[:-1]} == {10}
-    assert steps != plan_steps(items, TrainSettings(epochs=4, batch_tokens=100, seed=1))
+    assert steps != plan_steps(items, Method(epochs=4, batch_tokens=100, seed=1))
 
 
 def test_the_rate_rises_then_falls():

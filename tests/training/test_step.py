@@ -10,13 +10,14 @@ from eagle_train.head import network
 from eagle_train.head.rope import RopeSpec
 from eagle_train.head.spec import NORM_OPTIONS, GroupedSpec, LatentSpec
 from eagle_train.ops import loss, visibility
-from eagle_train.ops.attention import tiled_attention
+from eagle_train.training.method import Method
 from eagle_train.training.objective import Objective
 from eagle_train.training.packing import pack
 from tests.support.dense import dense_loss
 from tests.support.synthetic import LATENT, YARN, output_layer, random_head, random_tokens, sample
 
 STEPS, DECAY = 4, 0.8
+METHOD = Method(unroll=STEPS, step_decay=DECAY)
 SYSTEM, TURN = random_tokens(9, 0), random_tokens(22, 1)
 SAMPLES = [
     (SYSTEM + TURN, 14),
@@ -58,8 +59,8 @@ def small_tiles(monkeypatch):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
 
 
-def fast_loss(head, samples):
-    objective = Objective(head, output_layer(head.spec)[head.draft_ids], STEPS, DECAY, tiled_attention)
+def fast_loss(head, samples, method=METHOD):
+    objective = Objective(head, output_layer(head.spec)[head.draft_ids], method)
     return objective(pack(samples))[0]
 
 
@@ -73,8 +74,9 @@ def assert_same(head, got, want):
         torch.testing.assert_close(ours, theirs, rtol=1e-8, atol=1e-9, msg=name)
 
 
-def oracle(head, samples):
-    return sum(dense_loss(head, output_layer(head.spec), member, STEPS, DECAY) for member in samples)
+def oracle(head, samples, state_loss=0):
+    layer = output_layer(head.spec)
+    return sum(dense_loss(head, layer, member, STEPS, DECAY, state_loss) for member in samples)
 
 
 @pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
@@ -89,6 +91,12 @@ def test_top_logprobs_with_a_bucket_for_the_rest(tops):
     head = random_head()
     samples = [sample(tokens, prompt, top=top) for (tokens, prompt), top in zip(SAMPLES, tops, strict=True)]
     assert_same(head, fast_loss(head, samples), oracle(head, samples))
+
+
+def test_the_state_loss_counts_on_the_rows_that_have_a_final_state():
+    head, tops = random_head(fc_norm=True, norm_output=True), [None, 5, None, None, 3, None]
+    samples = [sample(tokens, prompt, top=top) for (tokens, prompt), top in zip(SAMPLES, tops, strict=True)]
+    assert_same(head, fast_loss(head, samples, replace(METHOD, state_loss=3.0)), oracle(head, samples, 3.0))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +136,7 @@ def test_bfloat16_stays_close_with_huge_states():
     member = replace(member, aux=(aux,))
     want = fast_loss(head, [member])
     rounded = replace(member, log_norm=member.log_norm.float())
-    objective = Objective(head, output_layer()[head.draft_ids], STEPS, DECAY, tiled_attention).bfloat16()
+    objective = Objective(head, output_layer()[head.draft_ids], METHOD).bfloat16()
     got = objective(pack([rounded]))[0]
     assert got.dtype == torch.float32
     assert got.item() == pytest.approx(want.item(), rel=0.02)
