@@ -54,7 +54,8 @@ def block_mask(visibility: Visibility) -> BlockMask:
 
 @functools.cache
 def _kernel(compiled: bool) -> Callable[..., Any]:
-    return for_any_size(flex_attention) if compiled else flex_attention
+    kernel: Callable[..., Any] = flex_attention
+    return for_any_size(kernel) if compiled else kernel
 
 
 def _padded(x: Tensor) -> Tensor:

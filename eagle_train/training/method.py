@@ -45,6 +45,7 @@ class Method:
     state_loss: float = 0.0
     fitted_start: bool = False
     freeze_output: bool = False
+    average: float = 0.0
 
 
 def _batch(tokens: float) -> int:

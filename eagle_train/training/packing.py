@@ -89,7 +89,7 @@ def _teacher_rows(samples: Sequence[Features]) -> tuple[Tensor, Tensor, Tensor |
 
 def pack(samples: Sequence[Features]) -> PackedBatch:
     """Each sample needs a reply of at least two tokens. A row is shared only if its next token is too."""
-    samples = sorted(samples, key=lambda sample: sample.tokens.numpy().tobytes())
+    samples = sorted(samples, key=lambda sample: sample.tokens.tolist())
     tokens, aux, positions, live, closed = [], [], [], [], []
     path = previous = torch.empty(0, dtype=torch.long)
     total = 0

@@ -1,0 +1,101 @@
+"""The step as a GPU runs it, as far as a CPU can check."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.nn.attention.flex_attention import flex_attention
+
+from eagle_train.ops import flex, select
+from eagle_train.ops.attention import plain_attention, tiled_attention
+from eagle_train.ops.compiling import for_any_size
+from eagle_train.ops.loss import row_loss
+from eagle_train.ops.visibility import Visibility
+from eagle_train.training.method import Method
+from eagle_train.training.noise import add_noise
+from eagle_train.training.objective import Objective
+from eagle_train.training.optimizer import HeadOptimizer, Partition
+from eagle_train.training.packing import pack
+from tests.support.synthetic import LATENT, output_layer, random_head, random_tokens, sample
+
+SCRIPT = Path(__file__).parents[2] / "scripts/check_gpu.py"
+WITH_ONLY_TORCH = """
+import runpy, sys
+for name in ("accelerate", "huggingface_hub", "numpy", "pydantic", "rich", "safetensors", "transformers", "yaml"):
+    sys.modules[name] = None
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the CPU needs g++")
+def test_the_gpu_script_passes_on_a_tiny_head_with_only_torch():
+    command = [sys.executable, "-c", WITH_ONLY_TORCH, SCRIPT, "--heads", "tiny", "--shapes", "chat"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    *tests, timing = map(json.loads, done.stdout.splitlines())
+    assert [test["passed"] for test in tests] == [True] * 4 and timing["shape"] == "chat"
+
+
+def test_a_compiled_loss_is_used_only_if_it_matches(caplog):
+    def right(*arguments):
+        return row_loss(*arguments)
+
+    def forgets_the_bucket(logits, p, rest, weights):
+        return row_loss(logits, p, None, weights)
+
+    def leaves_the_gradient_unweighted(logits, p, rest, weights):
+        losses, _, drafts = row_loss(logits, p, rest, weights)
+        return losses, row_loss(logits, p, rest, torch.ones_like(weights))[1], drafts
+
+    def crashes(*arguments):
+        raise RuntimeError("no compiler")
+
+    where = torch.device("cpu"), torch.bfloat16, 3, 200
+    assert select.checked_loss(right, *where) is right and not caplog.text
+    for kernel in (forgets_the_bucket, leaves_the_gradient_unweighted, crashes):
+        assert select.checked_loss(kernel, *where) is row_loss
+    assert caplog.text.count("The compiled loss is off") == 3 and "no compiler" in caplog.text
+
+
+def test_flex_attention_is_traced_once_for_all_sizes(monkeypatch):
+    counter = CompileCounter()
+    traced = for_any_size(flex_attention, counter)
+    monkeypatch.setattr(flex, "_kernel", lambda compiled: traced)
+    for length, prompt in (300, 1), (7, 3), (700, 300), (258, 130):
+        batch = pack([sample(random_tokens(length, 0), prompt)])
+        view = Visibility(batch.live, batch.ends, batch.positions)
+        q, k, v = torch.randn(len(view.rows), 4, 16), *torch.randn(2, len(view.ends), 2, 16)
+        torch.testing.assert_close(flex.fused_attention(q, k, v, view), plain_attention(q, k, v, view))
+    assert counter.frame_count == 1
+
+
+def step_without_values(kernel, changes):
+    """Tensors on the meta device have no values, so whatever would make a host wait for one raises."""
+    meta, method = torch.device("meta"), Method(state_loss=1.0, average=1.0)
+    head = random_head(dtype=torch.float32, **changes)
+    objective = Objective(head, output_layer()[head.draft_ids].float(), method).to(meta)
+    objective.kernel = kernel
+    batch = pack([sample(random_tokens(30, 0), 9), sample(random_tokens(20, 1), 4, top=3)])
+    batch = replace(batch, final=batch.final.float(), log_norm=batch.log_norm.float()).to(meta)
+    add_noise(batch, 3, 0.5, 0)
+    objective(batch)[0].backward()
+    optimizer = HeadOptimizer(objective.trained(), method, Partition())
+    optimizer.schedule(0.1, 1, 1)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("changes", [{}, LATENT | {"sliding_window": 6}], ids=["llama", "mla-window"])
+def test_the_step_reads_no_value_on_the_host(changes):
+    def masks_as_flex_does(q, k, v, view):
+        flex.block_mask(view)
+        return plain_attention(q, k, v, view)
+
+    step_without_values(masks_as_flex_does, changes)
+    with pytest.raises(RuntimeError, match="meta tensors"):
+        step_without_values(tiled_attention, changes)
