@@ -123,7 +123,7 @@ class TrainSettings(Section):
     """Unset keys follow the amount of data, and differ beside `head.init`: see [Training](training.md#defaults)."""
 
     epochs: int | None = Field(None, ge=0)
-    """Passes over the training split (`--epochs`). By default 3, and up to 8 on scarce traffic."""
+    """Passes over the training split (`--epochs`). By default 3, and up to 10 on scarce traffic."""
     unroll: int = Field(3, ge=1, le=15)
     """Draft steps trained from each position."""
     step_decay: float = Field(0.8, gt=0, le=1)
@@ -148,6 +148,8 @@ class TrainSettings(Section):
     """Start a new head as the least-squares map from the aux states to the target's next final state."""
     freeze_output: bool | None = None
     """Leave the output layer as it starts."""
+    average: float | None = Field(None, ge=0, le=1)
+    """The last step ends on the mean of the weights over this share of the steps."""
     replay_ratio: float = Field(1.0, gt=0)
     """The most `--replay` tokens in an epoch, for each token of `--traffic`."""
     eval_every: Count | None = None

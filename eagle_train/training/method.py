@@ -13,8 +13,8 @@ from eagle_train.head.spec import HeadSpec
 if TYPE_CHECKING:
     from eagle_train.recipe.model import Recipe, TrainSettings
 
-FEWEST_EPOCHS, MOST_EPOCHS = 3, 8
-TOKENS_A_WEIGHT = 0.17
+FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
+TOKENS_A_WEIGHT = 0.2
 """Scarce traffic is repeated until training has seen this many tokens for each of the head's inner weights."""
 STEPS_AN_EPOCH, SHORT_RUN = 100, 400
 BATCH_TOKENS_RANGE = 512, 32768
@@ -22,8 +22,8 @@ PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 """Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
 DECAY_AN_EPOCH = 0.2
 """At the peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
-NOISE_A_REPEAT, MOST_NOISE = 0.15, 0.6
-STATE_LOSS = 13.0
+NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
+STATE_LOSS, AVERAGE = 14.0, 0.15
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ def _new_method(settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *,
         state_loss=STATE_LOSS,
         fitted_start=epochs > 0,
         freeze_output=True,
+        average=AVERAGE,
     )
     return _with_given(method, settings)
 
