@@ -34,7 +34,7 @@ from eagle_train.training.packing import PackedBatch, pack
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
-METHOD = Method(state_loss=13.0, freeze_output=True)
+METHOD = Method(state_loss=14.0, freeze_output=True)
 SHAPES = {"chat": [(44, 77)] * 52, "agent": [(3686, 410)] * 4, "long": [(32_256, 512)]}
 """Each sample's prompt and reply lengths."""
 
@@ -88,7 +88,7 @@ def optimizer_of(objective: Objective) -> HeadOptimizer:
     for master, weight in zip(masters.values(), objective.trained().values(), strict=True):
         master.grad = weight.grad.float()
     optimizer = HeadOptimizer(masters, METHOD, Partition(), torch.bfloat16)
-    optimizer.schedule(1e-4, 1, 2)
+    optimizer.schedule(1e-4, 1)
     return optimizer
 
 

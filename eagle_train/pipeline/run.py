@@ -93,9 +93,8 @@ class Run:
     def reusable_recipe(self) -> dict[str, Any]:
         """What `--from` inherits: not what belongs to the run's machines, nor anything that publishes."""
         recipe = {name: keys for name, keys in self.state["recipe"].items() if name not in ("compute", "hub")}
-        if (
-            "noise" not in recipe["train"]
-        ):  # Such a recipe was stored with the defaults of its day written out.
+        # A recipe that lacks this key has those defaults written out, though nobody chose them.
+        if "noise" not in recipe["train"]:
             recipe["train"] = {
                 k: v for k, v in recipe["train"].items() if UNSET_IN_VERSION_1.get(f"train.{k}") != v
             }

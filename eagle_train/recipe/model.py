@@ -132,6 +132,8 @@ class TrainSettings(Section):
     """Muon takes the inner matrices, and leaves norms and the output layer to AdamW."""
     learning_rate: float | None = Field(None, gt=0)
     """The peak rate."""
+    momentum: float | None = Field(None, ge=0, lt=1)
+    """Muon's."""
     warmup: float = Field(0.03, ge=0, lt=1)
     """The share of steps over which the rate rises. It then falls linearly to zero."""
     weight_decay: float | None = Field(None, ge=0)
@@ -148,8 +150,6 @@ class TrainSettings(Section):
     """Start a new head as the least-squares map from the aux states to the target's next final state."""
     freeze_output: bool | None = None
     """Leave the output layer as it starts."""
-    average: float | None = Field(None, ge=0, le=1)
-    """The last step ends on the mean of the weights over this share of the steps."""
     replay_ratio: float = Field(1.0, gt=0)
     """The most `--replay` tokens in an epoch, for each token of `--traffic`."""
     eval_every: Count | None = None

@@ -115,7 +115,7 @@ class Trainer:
     def _step(self, step: int, batches: Iterator[MicroBatch]) -> dict[str, float]:
         engine, started = self.engine, time.monotonic()
         rate = engine.method.learning_rate * rate_factor(step - 1, len(self.steps), engine.method.warmup)
-        engine.optimizer.schedule(rate, step, len(self.steps))
+        engine.optimizer.schedule(rate, step)
         loss, counts, norm = engine.step(batches)
         mean_loss, (right, labels) = float(engine.sum(loss)), engine.sum(counts).tolist()
         self._require(

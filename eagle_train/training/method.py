@@ -23,7 +23,7 @@ PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 DECAY_AN_EPOCH = 0.2
 """At the peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
-STATE_LOSS, AVERAGE = 14.0, 0.15
+STATE_LOSS = 14.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,6 @@ class Method:
     state_loss: float = 0.0
     fitted_start: bool = False
     freeze_output: bool = False
-    average: float = 0.0
 
 
 def _batch(tokens: float) -> int:
@@ -92,7 +91,6 @@ def _new_method(settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *,
         state_loss=STATE_LOSS,
         fitted_start=epochs > 0,
         freeze_output=True,
-        average=AVERAGE,
     )
     return _with_given(method, settings)
 

@@ -64,14 +64,12 @@ class HeadOptimizer(torch.optim.Optimizer):
             for name, parameter in parameters.items()
         ]
         super().__init__(groups, {"lr": 0.0, "count": 1})
-        self.method, self.partition, self.dtype = method, partition, dtype
-        self._averaged, self._last = 0, False
+        self.momentum, self.partition, self.dtype = method.momentum, partition, dtype
 
-    def schedule(self, rate: float, count: int, steps: int) -> None:
-        """Set the coming step's rate, and its number from 1. The last of `steps` ends on the mean weights."""
+    def schedule(self, rate: float, count: int) -> None:
+        """Set the coming step's rate, and its number from 1."""
         for group in self.param_groups:
             group |= {"lr": rate, "count": count}
-        self._averaged, self._last = count - steps + round(self.method.average * steps), count == steps
 
     def _moment(self, group: Group, name: str) -> Tensor:
         (master,) = group["params"]
@@ -80,9 +78,8 @@ class HeadOptimizer(torch.optim.Optimizer):
         return self.state[master][name]
 
     def _muon(self, gradient: Tensor, group: Group) -> Tensor:
-        momentum = self.method.momentum
-        mean = self._moment(group, "momentum").lerp_(gradient, 1 - momentum)
-        update = orthogonalised(self.partition.whole(gradient.lerp(mean, momentum), group), self.dtype)
+        mean = self._moment(group, "momentum").lerp_(gradient, 1 - self.momentum)
+        update = orthogonalised(self.partition.whole(gradient.lerp(mean, self.momentum), group), self.dtype)
         return self.partition.piece(update, group) * (UPDATE_RMS * max(group["shape"]) ** 0.5)
 
     def _adam(self, gradient: Tensor, group: Group) -> Tensor:
@@ -97,14 +94,9 @@ class HeadOptimizer(torch.optim.Optimizer):
             (master,) = group["params"]
             update = (self._muon if group["orthogonal"] else self._adam)(master.grad, group)
             master.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
-            if self._averaged > 0:
-                average = self._moment(group, "average").lerp_(master, 1 / self._averaged)
-                if self._last:
-                    master.copy_(average)
 
     def _pieces(self, group: Group) -> dict[str, Tensor]:
         moments = ["momentum"] if group["orthogonal"] else ["momentum", "variance"]
-        moments += ["average"] if self.method.average else []
         pieces = {
             "weight": group["params"][0].detach(),
             **{name: self._moment(group, name) for name in moments},

@@ -77,7 +77,7 @@ def test_flex_attention_is_traced_once_for_all_sizes(monkeypatch):
 
 def step_without_values(kernel, changes):
     """Tensors on the meta device have no values, so whatever would make a host wait for one raises."""
-    meta, method = torch.device("meta"), Method(state_loss=1.0, average=1.0)
+    meta, method = torch.device("meta"), Method(state_loss=1.0)
     head = random_head(dtype=torch.float32, **changes)
     objective = Objective(head, output_layer()[head.draft_ids].float(), method).to(meta)
     objective.kernel = kernel
@@ -86,7 +86,7 @@ def step_without_values(kernel, changes):
     add_noise(batch, 3, 0.5, 0)
     objective(batch)[0].backward()
     optimizer = HeadOptimizer(objective.trained(), method, Partition())
-    optimizer.schedule(0.1, 1, 1)
+    optimizer.schedule(0.1, 1)
     optimizer.step()
 
 

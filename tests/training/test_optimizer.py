@@ -12,7 +12,7 @@ def trained(make, shape):
     for count in range(1, 6):
         parameter.grad = torch.randn(shape)
         if isinstance(optimizer, HeadOptimizer):
-            optimizer.schedule(0.01, count, 5)
+            optimizer.schedule(0.01, count)
         optimizer.step()
     return parameter.detach() - start
 
