@@ -40,7 +40,9 @@ def peer(run: Run, out: Path, settings: dict) -> dict:
     job = settings | {
         "target": run.recipe.target.model,
         "layers": list(spec.aux_layers),
-        "draft_ids": vocabulary.choose(splits.token_counts(run, items, spec.vocab_size), spec.draft_vocab_size),
+        "draft_ids": vocabulary.choose(
+            splits.token_counts(run, items, spec.vocab_size), spec.draft_vocab_size
+        ),
         "samples": [for_the_peer(run.store.read(item.key)) for item in items],
         "out": str(out / "head"),
     }

@@ -40,7 +40,9 @@ def main() -> None:
         ours = sum(len(sample.reply) for sample in samples) / (time.perf_counter() - started)
         prompts, started = [sample.prompt for sample in samples], time.perf_counter()
         tokens = bare_loop(arguments.server, prompts, recipe.generate.max_tokens, concurrency)
-        turns.append({"concurrency": concurrency, "embedded": ours, "vllm": tokens / (time.perf_counter() - started)})
+        turns.append(
+            {"concurrency": concurrency, "embedded": ours, "vllm": tokens / (time.perf_counter() - started)}
+        )
     best = max(turns, key=lambda turn: turn["vllm"])
     print(json.dumps({"tokens_per_second": turns, "ratio": best["embedded"] / best["vllm"]}))
 

@@ -182,7 +182,9 @@ def attempt(labels: dict, function, *arguments) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--heads", nargs="+", choices=HEADS, default=[name for name in HEADS if name != "tiny"])
+    parser.add_argument(
+        "--heads", nargs="+", choices=HEADS, default=[name for name in HEADS if name != "tiny"]
+    )
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
     arguments, passed = parser.parse_args(), []
     if not GPU and arguments.heads != ["tiny"]:

@@ -11,7 +11,10 @@ from tests.support.synthetic import random_head, random_tokens, sample
 
 def new_head(**changes):
     head = random_head(**changes)
-    weights = {name: value if value.dim() == 2 else torch.ones_like(value) for name, value in head.state_dict().items()}
+    weights = {
+        name: value if value.dim() == 2 else torch.ones_like(value)
+        for name, value in head.state_dict().items()
+    }
     return head, weights | {"norm.weight": torch.linspace(0.5, 2, 16).double()}
 
 
@@ -36,4 +39,6 @@ def test_a_target_that_is_linear_is_matched_before_any_step(changes):
 def test_without_final_states_fc_stays_as_it_is():
     head, weights = new_head()
     result = fitted(weights, head.spec, [pack([sample(random_tokens(30, 0), 2, top=3)])])
-    assert result["fc.weight"].equal(weights["fc.weight"]) and not result["layers.0.mlp.down_proj.weight"].any()
+    assert (
+        result["fc.weight"].equal(weights["fc.weight"]) and not result["layers.0.mlp.down_proj.weight"].any()
+    )
