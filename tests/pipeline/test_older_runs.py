@@ -49,5 +49,6 @@ def test_it_resumes_to_the_weights_that_its_release_reached(old, tmp_path):
 
 def test_from_it_a_new_head_gets_todays_defaults_and_what_was_chosen(old, tmp_path):
     eagle_train.train(from_run=old, out=tmp_path / "new")
-    method = Run(tmp_path / "new").start()["method"]
-    assert (method["epochs"], method["batch_tokens"]) == (10, 64) and method["weight_decay"] > 0
+    new = Run(tmp_path / "new")
+    assert (new.recipe.train.epochs, new.recipe.train.batch_tokens) == (None, 64)
+    assert new.start()["method"]["weight_decay"] > 0

@@ -103,7 +103,10 @@ def test_a_cap_that_cannot_hold_is_refused(run, target, traffic, mocks, tmp_path
 
 
 def test_eight_bit_states_train_alike_stored_and_streamed(run, target, traffic, tmp_path):
-    settings = SMALL | {"store.dtype": "int8"}
+    """A fitted start and the default rate would magnify the few values that 8 bits round apart."""
+    gentle = SMALL | {"train.fitted_start": False, "train.learning_rate": 0.009}
+    settings = gentle | {"store.dtype": "int8"}
+    eagle_train.train(from_run=run, out=tmp_path / "exact", settings=gentle)
     stored = eagle_train.train(target=target, traffic=traffic, out=tmp_path / "stored", settings=settings)[
         "data"
     ]
@@ -112,7 +115,7 @@ def test_eight_bit_states_train_alike_stored_and_streamed(run, target, traffic, 
     )
     assert stored["stored_bytes"] < 0.7 * Run(run).store.size()
     assert_similar_training(tmp_path / "streamed", tmp_path / "stored")
-    ours, exact = (lines(folder / "metrics.jsonl")[-1]["loss"] for folder in (tmp_path / "stored", run))
+    ours, exact = (lines(tmp_path / name / "metrics.jsonl")[-1]["loss"] for name in ("stored", "exact"))
     assert ours == pytest.approx(exact, rel=0.01) and ours != exact
     eagle_train.capture(
         from_run=tmp_path / "stored", out=tmp_path / "again", settings={"store.dtype": "bfloat16"}
@@ -212,7 +215,9 @@ def test_a_server_that_dies_while_streaming_ends_the_run_which_then_resumes(
         mocks,
         {"from_run": run, "out": tmp_path / "run", "settings": {"store.max_gb": fifth_of(run)}},
     )
-    dying.fault = lambda text, attempt: dying.stop() and None if len(dying.prompts) == 60 else None
+    dying.fault = lambda text, attempt: (
+        dying.stop() and None if lines(tmp_path / "run/metrics.jsonl") else None
+    )
     with pytest.raises(EagleTrainError, match="stopped answering"):
         eagle_train.train(server=dying.url, **options)
     assert lines(tmp_path / "run/metrics.jsonl")

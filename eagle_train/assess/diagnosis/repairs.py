@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from eagle_train.assess.diagnosis.trial import Bench, Trial, Wiring
 from eagle_train.assess.figures import LOW_FIRST_DRAFT
@@ -14,7 +15,8 @@ from eagle_train.target.spec import TargetSpec
 
 ALL_LAYERS_UP_TO = 1 << 15
 """Values a token. A wider target gives only the layers near the head's and near the engines' default."""
-SEARCH_SAMPLES = 8
+SEARCH_SAMPLES, SEARCH_TOKENS = 8, 512
+"""Short replies need more samples, or chance decides between layers that are nearly as good."""
 OTHER_THETAS = 1e4, 1e6
 SMALLEST_GAIN, SMALLEST_WHILE_POOR = 0.03, 0.15
 """A head that stays poor gains a little from any change that suits its errors."""
@@ -82,8 +84,9 @@ def experiments(
     wiring = now.wiring
     if "aux_layers" in kinds and len(bench.layers) > len(wiring.aux_layers):
         # Layers are chosen on some samples, and judged on the others.
-        count = min(SEARCH_SAMPLES, len(samples) // 2)
         by_length = sorted(samples, key=lambda sample: sample.prompt_length)
+        tokens = accumulate(len(sample.top_ids) for sample in by_length)
+        count = min(max(SEARCH_SAMPLES, sum(seen < SEARCH_TOKENS for seen in tokens)), len(samples) // 2)
         if (layers := _search_layers(bench, by_length[:count], wiring, target)) != wiring.aux_layers:
             judges = {sample.key for sample in by_length[count:]}
             before = replace(now, scores=[scored for scored in now.scores if scored.key in judges])
