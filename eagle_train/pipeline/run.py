@@ -116,10 +116,14 @@ class Run:
         return read_versioned(self.folder / "start.json", START_VERSION)
 
     def check_training(self, now: Mapping[str, Any], fix: str) -> None:
+        """A `train` key that the run's release lacked must stay unset."""
         unset = UNSET_IN_VERSION_1 if self.start()["version"] == 1 else {}
+        recorded = (
+            dict.fromkeys(key for key in now if key.startswith("train.")) | self.state["stages"]["training"]
+        )
         made_with, now = (
             {key: unset.get(key) if value is None else value for key, value in keys.items()}
-            for keys in (self.state["stages"]["training"], now)
+            for keys in (recorded, now)
         )
         self.check(made_with, now, fix)
 
@@ -157,7 +161,8 @@ class Run:
         """Refuse other settings. A key that an earlier release did not record is no difference."""
         for key, value in made_with.items():
             if now.get(key, value) != value:
-                raise InputError(f"{self.folder} was made with {key} = {value}, not {now[key]}", fix)
+                was, wanted = ("unset" if each is None else each for each in (value, now[key]))
+                raise InputError(f"{self.folder} was made with {key} = {was}, not {wanted}", fix)
 
     def target(self, recipe: Recipe) -> TargetSpec | None:
         """The run's own copy of the recipe's target, if it has one."""

@@ -28,9 +28,9 @@ def old(tmp_path):
     return tmp_path / "run"
 
 
-def again(old, out, **more):
-    traffic = old.parent / "traffic.jsonl"
-    return eagle_train.distill(target=old / "target", traffic=traffic, out=out, settings=SETTINGS, **more)
+def again(old, out, changed=None, **more):
+    traffic, settings = old.parent / "traffic.jsonl", SETTINGS | (changed or {})
+    return eagle_train.distill(target=old / "target", traffic=traffic, out=out, settings=settings, **more)
 
 
 def test_it_resumes_to_the_weights_that_its_release_reached(old, tmp_path):
@@ -45,6 +45,13 @@ def test_it_resumes_to_the_weights_that_its_release_reached(old, tmp_path):
         assert ours == pytest.approx(theirs, rel=1e-4)
     with pytest.raises(eagle_train.InputError, match="epochs = 3, not 10"):
         again(old, out, epochs=10)
+
+
+@pytest.mark.parametrize("key, value", [("freeze_output", True), ("noise", 0.5)])
+def test_it_refuses_a_key_that_its_release_lacked(old, key, value):
+    with pytest.raises(eagle_train.InputError, match=f"train.{key} = unset"):
+        again(old, old, {f"train.{key}": value})
+    again(old, old)
 
 
 def test_from_it_a_new_head_gets_todays_defaults_and_what_was_chosen(old, tmp_path):
