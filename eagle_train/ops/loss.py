@@ -67,7 +67,7 @@ def compiled_row_loss(backend: Any = "inductor") -> RowLoss:
         """The compiler makes a kernel for each layout, and tells views from other tensors. So it gets only one kind."""
         if len(p) == 1:
             return row_loss(logits, p, rest, weights)
-        p, weights = p.contiguous().detach(), weights.contiguous().detach()
+        p, weights = p.contiguous().detach(), weights.clone(memory_format=torch.contiguous_format)
         return compiled(logits.detach(), p, None if rest is None else rest.detach(), weights)
 
     return kernel

@@ -17,9 +17,9 @@ TOLERANCE = 0.03
 
 
 def _attention_results(
-    kernel: Attention, device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]
+    kernel: Attention, device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]], windowed: bool
 ) -> list[Tensor]:
-    """Outputs and gradients on two samples that share their first 150 rows."""
+    """On two samples that share their first 150 rows. Training and validation compile apart, so both run."""
     generator = torch.Generator().manual_seed(0)
     sizes = 200, 400, 400
     inputs = [
@@ -30,9 +30,12 @@ def _attention_results(
     ]
     row = torch.arange(400, device=device)
     ends = torch.where((row >= 150) & (row < 300), 300, 400)
-    out, lse = kernel(inputs[0], inputs[1], inputs[2], Visibility(row[200:], ends, row - 150 * (row >= 300)))
+    view = Visibility(row[200:], ends, row - 150 * (row >= 300), 140 if windowed else None)
+    out, lse = kernel(inputs[0], inputs[1], inputs[2], view)
     gradients = torch.autograd.grad(out.float().square().sum() + lse.sin().sum(), inputs)
-    return [tensor.detach().float() for tensor in (out, lse, *gradients)]
+    with torch.no_grad():
+        validated = kernel(inputs[0], inputs[1], inputs[2], view)
+    return [tensor.detach().float() for tensor in (out, lse, *gradients, *validated)]
 
 
 def _loss_results(
@@ -70,11 +73,16 @@ def _passes(name: str, got: Callable[[], list[Tensor]], want: Callable[[], list[
 
 
 def checked(
-    kernel: Attention, device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]
+    kernel: Attention,
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: list[tuple[int, int]],
+    windowed: bool = False,
 ) -> Attention:
     """`kernel`, or the tiled one if it fails or disagrees. `shapes` are (heads, width) of q, k and v."""
     got, want = (
-        partial(_attention_results, each, device, dtype, shapes) for each in (kernel, plain_attention)
+        partial(_attention_results, each, device, dtype, shapes, windowed)
+        for each in (kernel, plain_attention)
     )
     return kernel if _passes("Fused attention", got, want) else tiled_attention
 
@@ -87,12 +95,14 @@ def checked_loss(
     return kernel if _passes("The compiled loss", got, want) else row_loss
 
 
-def attention_for(device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]]) -> Attention:
+def attention_for(
+    device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]], windowed: bool = False
+) -> Attention:
     if device.type != "cuda":
         return tiled_attention
     from eagle_train.ops.flex import fused_attention
 
-    return checked(fused_attention, device, dtype, shapes)
+    return checked(fused_attention, device, dtype, shapes, windowed)
 
 
 def loss_for(device: torch.device, dtype: torch.dtype, steps: int, vocabulary: int) -> RowLoss:

@@ -54,7 +54,9 @@ class Objective(nn.Module):
     def fuse(self) -> None:
         """Take the fused kernels of the device that the head is on, where they pass their checks."""
         weight, shapes = self.head.fc.weight, self.head.stack[0].self_attn.shapes
-        self.kernel = attention_for(weight.device, weight.dtype, shapes)
+        self.kernel = attention_for(
+            weight.device, weight.dtype, shapes, self.head.spec.sliding_window is not None
+        )
         self.row_loss = loss_for(weight.device, weight.dtype, self.method.unroll, len(self.teacher_rows))
 
     def _targets(self, batch: PackedBatch, rows: slice) -> Targets:

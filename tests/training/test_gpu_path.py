@@ -63,6 +63,20 @@ def test_a_compiled_loss_is_used_only_if_it_matches(caplog):
     assert caplog.text.count("The compiled loss is off") == 3 and "no compiler" in caplog.text
 
 
+def test_attention_is_checked_with_the_window_and_as_validation_runs_it():
+    def forgets_the_window(q, k, v, view):
+        return plain_attention(q, k, v, replace(view, window=None))
+
+    def needs_gradients(q, k, v, view):
+        assert torch.is_grad_enabled()
+        return plain_attention(q, k, v, view)
+
+    where = torch.device("cpu"), torch.float32, [(4, 16), (2, 16), (2, 16)]
+    assert select.checked(forgets_the_window, *where) is forgets_the_window
+    assert select.checked(forgets_the_window, *where, windowed=True) is tiled_attention
+    assert select.checked(needs_gradients, *where) is tiled_attention
+
+
 def test_flex_attention_is_traced_once_for_all_sizes(monkeypatch):
     counter = CompileCounter()
     traced = for_any_size(flex_attention, counter)
