@@ -21,7 +21,7 @@ BATCH_TOKENS_RANGE = 512, 32768
 PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 """Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
 DECAY_AN_EPOCH = 0.2
-"""At the peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
+"""At the default peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
 STATE_LOSS = 14.0
 
@@ -80,7 +80,7 @@ def _new_method(settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *,
     if settings.optimizer == "muon":
         # Random steps add up as the square root of their number, so a longer run takes smaller ones.
         rate = max(rate, BOLD_RATE * (SHORT_RUN / max(SHORT_RUN, epochs * steps_an_epoch)) ** 0.5)
-    rate = settings.learning_rate or rate / spec.hidden_size**0.5
+    rate /= spec.hidden_size**0.5
     method = Method(
         epochs=epochs,
         batch_tokens=batch,

@@ -47,6 +47,10 @@ def test_what_is_set_wins_even_if_it_is_zero():
     assert method(1e5, train=off | given) == Method(batch_tokens=1000, learning_rate=0.003)
 
 
+def test_a_lower_rate_also_slows_the_decay():
+    assert method(1e6, train={"learning_rate": 1e-5}).weight_decay == method(1e6).weight_decay
+
+
 def test_a_continued_head_gets_no_aid_unless_asked():
     head = {"init": "old"}
     assert method(1e5, 576, head=head) == Method(batch_tokens=1000, learning_rate=0.072 / 24)
