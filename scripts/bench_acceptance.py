@@ -9,11 +9,13 @@ the peer's are its steps alone.
 
 import argparse
 import json
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import torch
+import yaml
 from torch.nn.functional import pad
 
 import eagle_train
@@ -68,15 +70,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     run, unseen = Run.existing(arguments.run), arguments.out / "unseen"
-    if not unseen.exists():
-        eagle_train.capture(from_run=run.folder, traffic=arguments.unseen, out=unseen)
+    eagle_train.capture(from_run=run.folder, traffic=arguments.unseen, out=unseen)
     tensors, store, k = run.tensors(run.target(run.recipe)), Run(unseen).store, run.recipe.eval.k
     assert store.records.keys().isdisjoint(run.store.records), "The run has some of the unseen requests."
     for trial in arguments.trials:
         name, _, pairs = trial.partition(":")
-        settings = {key: json.loads(value) for key, value in (p.split("=") for p in pairs.split(",") if p)}
+        settings = {
+            key: yaml.safe_load(value) for key, value in (p.split("=") for p in pairs.split(",") if p)
+        }
         out = arguments.out / trial.replace(":", "-")
         if not (out / "cost.json").exists():
+            shutil.rmtree(out, ignore_errors=True)  # A trial that was cut off would be timed too short.
             cost = {"ours": ours, "peer": peer}[name](run, out, settings)
             (out / "cost.json").write_text(json.dumps(cost))
         scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store.records), k)
