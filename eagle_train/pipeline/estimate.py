@@ -163,11 +163,12 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
     step_row = spec.num_hidden_layers * (
         size * (16 * width + 4 * spec.intermediate_size) + 4 * (5 * queries + 2 * keys + 2 * values)
     )
+    state_loss_row = 3 * 4 * width if method_for(recipe, spec, 0).state_loss else 0
     context_row = size * (4 * spec.aux_width + 10 * width) + (step_row if spec.num_hidden_layers > 1 else 0)
     rows = live + context
     projected = min(rows, CONTEXT_CHUNK + live) if spec.num_hidden_layers == 1 else rows
     activations = (
-        live * recipe.train.unroll * step_row
+        live * recipe.train.unroll * (step_row + state_loss_row)
         + projected * context_row
         + rows * (4 * spec.aux_width + 12 * (keys + values))
     )

@@ -19,9 +19,8 @@ from eagle_train.pipeline.states import RunStates
 from eagle_train.progress import log
 from eagle_train.records import Split
 from eagle_train.training.method import Method, method_for
-from eagle_train.training.packing import pack
 from eagle_train.training.schedule import Item, epoch_tokens
-from eagle_train.training.scoring import Scored, in_batches, score, total
+from eagle_train.training.scoring import Scored, score, total
 from eagle_train.training.start import fitted, grown_output_layer, new_weights
 
 GROW_BELOW_COVERAGE = 0.98
@@ -51,9 +50,10 @@ def _fitted(
 ) -> dict[str, Tensor]:
     """On an even spread of the training samples."""
     stride = max(1, sum(item.supervised for item in members) // (ROWS_AN_INPUT * spec.aux_width))
+    keys = [item.key for item in members[::stride]]
+    log.info("Fitting the start on %d samples.", len(keys))
     with RunStates(session.run, session.tensors) as states:
-        samples = states.read([item.key for item in members[::stride]])
-        return fitted(weights, spec, map(pack, in_batches(samples)))
+        return fitted(weights, spec, states.read(keys))
 
 
 def _new(session: Session, counts: Tensor, members: list[Item], method: Method) -> StoredHead:

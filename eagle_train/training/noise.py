@@ -25,7 +25,7 @@ def _mixed(a: Tensor, b: Tensor | int) -> Tensor:
 
 
 def add_noise(batch: PackedBatch, layers: int, strength: float, draw: int) -> None:
-    """In place. The deviation is `strength` times a state's mean magnitude, which a few huge values barely move.
+    """In place. The deviation is `strength` times a state's mean magnitude, which outliers move less than its norm.
 
     A row's noise depends only on `draw`, its position and its token. So it is the same however a step's
     samples are shared among ranks and micro-batches, and after a resume.

@@ -37,7 +37,7 @@ def total(scores: Iterable[Scored], k: int) -> Acceptance:
     return Acceptance.of((count for scored in scores for count in scored.rounds(k)), k)
 
 
-def in_batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
+def _batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
     batch: list[Features] = []
     for sample in samples:
         if len(sample.tokens) - sample.prompt_length < 2:
@@ -56,7 +56,7 @@ def score(
 ) -> list[Scored]:
     """Replies of one token have no rounds, and are left out."""
     device, scores = head.fc.weight.device, []
-    for members in in_batches(samples):
+    for members in _batches(samples):
         batch = pack(members).to(device)
         states = unroll(head, batch, k, kernel).flatten(0, 1)
         rows = [

@@ -8,8 +8,8 @@ from torch.nn.functional import rms_norm
 
 from eagle_train.head.network import outline
 from eagle_train.head.spec import HeadSpec
+from eagle_train.records import Features
 from eagle_train.target.tensors import TargetTensors
-from eagle_train.training.packing import PackedBatch
 
 RIDGE, START_RIDGE = 1e-3, 1e-2
 SILENT_AT_FIRST = "o_proj.weight", "down_proj.weight"
@@ -33,10 +33,10 @@ def new_weights(spec: HeadSpec, target: TargetTensors, draft_ids: Tensor, seed: 
     return weights
 
 
-def fitted(weights: dict[str, Tensor], spec: HeadSpec, batches: Iterable[PackedBatch]) -> dict[str, Tensor]:
+def fitted(weights: dict[str, Tensor], spec: HeadSpec, samples: Iterable[Features]) -> dict[str, Tensor]:
     """A new head made linear: its layers add nothing yet, and `fc` is a ridge regression on the final state.
 
-    Where no batch has final states, `fc` stays as it is.
+    No prompt's states are read. Where no sample has final states, `fc` stays as it is.
     """
     weights = weights | {
         name: torch.zeros_like(value) for name, value in weights.items() if name.endswith(SILENT_AT_FIRST)
@@ -45,15 +45,17 @@ def fitted(weights: dict[str, Tensor], spec: HeadSpec, batches: Iterable[PackedB
     gram = torch.zeros(spec.aux_width, spec.aux_width, device=device)
     cross = torch.zeros(spec.aux_width, spec.hidden_size, device=device)
     gain = weights["norm.weight"].float().to(device)
-    for batch in batches:
-        if batch.final is not None and batch.log_norm is not None:
-            known = batch.log_norm.isfinite()
-            inputs = _fc_inputs(batch.aux[batch.live[known]].to(device).float(), spec)
+    for sample in samples:
+        if sample.final is not None:
+            aux = torch.cat(sample.aux_rows(sample.prompt_length - 1, len(sample.tokens) - 2))
+            inputs = _fc_inputs(aux.to(device).float(), spec)
             gram.addmm_(inputs.T, inputs)
-            cross.addmm_(inputs.T, batch.final[known].to(device).float())
+            cross.addmm_(inputs.T, sample.final[1:].to(device).float())
     if not gram.any():
         return weights
-    gram.diagonal().add_(START_RIDGE * gram.diagonal().mean())
+    # A few huge channels would raise the mean until the ridge flattened all the others.
+    energy = gram.diagonal()
+    energy += START_RIDGE * energy.mean().minimum(10 * energy[energy > 0].median())
     # The final norm multiplies by its gains. Dividing by one near zero would drown the other channels.
     undo = gain / gain.square().clamp(min=0.01 * gain.square().mean().item())
     solution = (torch.linalg.solve(gram, cross) * undo).T

@@ -58,6 +58,16 @@ def test_training_raises_acceptance_on_unseen_requests(long_run, tmp_path):
     assert eagle_train.evaluate(long_run / "head", from_run=long_run)["rounds"] == trained["rounds"]
 
 
+def test_a_new_head_is_fitted_first_trains_on_noise_and_keeps_the_targets_output_layer(run, target, tmp_path):
+    start, head = (load_file(run / name / "model.safetensors") for name in ("start", "head"))
+    down = next(name for name in head if name.endswith("down_proj.weight"))
+    assert not start[down].any() and head[down].any()
+    assert head["lm_head.weight"].equal(tiny.load(target).lm_head.weight.bfloat16())
+    eagle_train.train(from_run=run, out=tmp_path, settings={"train.noise": 0})
+    noisy, quiet = (lines(folder / "metrics.jsonl")[0] for folder in (run, tmp_path))
+    assert noisy["tokens"] == quiet["tokens"] and noisy["loss"] != pytest.approx(quiet["loss"], rel=1e-5)
+
+
 def test_the_real_model_on_the_sample_traffic(tmp_path):
     data = shipped("data")
     arguments = "smollm2-135m", "--traffic", data, "--out", tmp_path, "--limit", 8, "--max-tokens", 12
