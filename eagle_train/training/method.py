@@ -23,7 +23,8 @@ PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 DECAY_AN_EPOCH = 0.2
 """At the default peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
-STATE_LOSS = 14.0
+STATE_LOSS_AN_EPOCH = 2.0
+"""For each epoch past the fewest. It keeps a long run from overfitting, and holds a short one back."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _new_method(settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *,
         momentum=0.9,
         weight_decay=DECAY_AN_EPOCH / (rate * max(steps_an_epoch, SHORT_RUN / MOST_EPOCHS)),
         noise=min(MOST_NOISE, NOISE_A_REPEAT * max(epochs - 1, 0)),
-        state_loss=STATE_LOSS,
+        state_loss=STATE_LOSS_AN_EPOCH * max(min(epochs, MOST_EPOCHS) - FEWEST_EPOCHS, 0),
         fitted_start=epochs > 0,
         freeze_output=True,
     )

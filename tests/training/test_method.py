@@ -25,6 +25,8 @@ def test_traffic_is_repeated_more_the_scarcer_it_is_beside_the_head():
     assert method(1e7, width=7168).epochs == 10
     assert method(1e3).noise > method(1.5e5).noise > method(1e7).noise > 0
     assert method(1e3, train={"epochs": 1}).noise == 0
+    assert method(1e3).state_loss > method(1.5e5).state_loss > method(1e7).state_loss == 0
+    assert method(1e3, train={"epochs": 50}).state_loss == method(1e3).state_loss
 
 
 def test_streamed_states_get_no_added_epochs():
