@@ -274,6 +274,7 @@ def served_heads(model, target, long_run, tmp_path_factory):
 @pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("name", HEADS)
 def test_vllm_accepts_what_eval_predicts(served_heads, model, traffic, name, temperature):
+    """vLLM also counts drafts past a reply's end, up to three each. Long replies keep those under 1%."""
     (head, url), overrides = served_heads[name], HEADS[name][1]
     flags = (
         "--hf-overrides",
@@ -281,7 +282,7 @@ def test_vllm_accepts_what_eval_predicts(served_heads, model, traffic, name, tem
         "--temperature",
         temperature,
         "--max-tokens",
-        100,
+        200,
         "--limit",
         16,
     )
