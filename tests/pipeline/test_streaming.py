@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import eagle_train
 from eagle_train.errors import EagleTrainError
@@ -15,8 +16,8 @@ from eagle_train.teacher.served import http
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
 from tests.support.runs import (
-    SMALL,
-    SMALL_FLAGS,
+    GENTLE,
+    GENTLE_FLAGS,
     assert_similar_training,
     cli,
     finish,
@@ -27,6 +28,13 @@ from tests.support.runs import (
     wait_until,
     watching,
 )
+
+
+@pytest.fixture(scope="module")
+def run(target, traffic, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gentle")
+    eagle_train.distill(target=target, traffic=traffic, out=folder, settings=GENTLE)
+    return folder
 
 
 def fifth_of(run):
@@ -47,7 +55,7 @@ def test_streaming_equals_the_stored_run(run, target, traffic, tmp_path):
     cap = fifth_of(run)
     with watching(tmp_path / "features") as sizes:
         report = eagle_train.distill(
-            target=target, traffic=traffic, out=tmp_path, settings=SMALL | {"store.max_gb": cap}
+            target=target, traffic=traffic, out=tmp_path, settings=GENTLE | {"store.max_gb": cap}
         )
     assert 0 < max(sizes) <= cap * 1e9 / 2 and report["data"]["streamed"] + report["data"]["captured"] == 60
     assert_similar_training(tmp_path, run)
@@ -55,6 +63,17 @@ def test_streaming_equals_the_stored_run(run, target, traffic, tmp_path):
     assert any(row.key in kept.store for row in kept.rows if row.split != "train")
     assert len({(row.split == "train", row.key in kept.store) for row in kept.rows}) < 4
     assert eagle_train.evaluate(tmp_path / "head", from_run=tmp_path)["rounds"] == report["rounds"]
+
+
+def test_streamed_states_give_the_same_fitted_start(run, tmp_path):
+    for name, cap in ("stored", None), ("streamed", fifth_of(run)):
+        settings = {"train.fitted_start": True, "store.max_gb": cap}
+        eagle_train.train(from_run=run, out=tmp_path / name, epochs=0, settings=settings)
+    stored, streamed, unfitted = (
+        load_file(folder / "start/model.safetensors")["fc.weight"].float()
+        for folder in (tmp_path / "stored", tmp_path / "streamed", run)
+    )
+    assert (streamed - stored).norm() < 0.01 * stored.norm() < (unfitted - stored).norm()
 
 
 def test_two_ranks_stream_from_two_servers_and_resume(run, mocks, tmp_path):
@@ -93,7 +112,7 @@ def test_a_sample_that_cannot_be_captured_again_is_left_out_and_many_stop_the_ru
 
 
 def test_a_cap_that_cannot_hold_is_refused(run, target, traffic, mocks, tmp_path):
-    command = "distill", "--target", target, "--traffic", traffic, *SMALL_FLAGS
+    command = "distill", "--target", target, "--traffic", traffic, *GENTLE_FLAGS
     assert "Make store.max_gb at least" in refused(
         *command, "--out", tmp_path / "a", "--server", mocks[0].url, "--set=store.max_gb=0.00002"
     )
@@ -103,10 +122,7 @@ def test_a_cap_that_cannot_hold_is_refused(run, target, traffic, mocks, tmp_path
 
 
 def test_eight_bit_states_train_alike_stored_and_streamed(run, target, traffic, tmp_path):
-    """A fitted start and the default rate would magnify the few values that 8 bits round apart."""
-    gentle = SMALL | {"train.fitted_start": False, "train.learning_rate": 0.009}
-    settings = gentle | {"store.dtype": "int8"}
-    eagle_train.train(from_run=run, out=tmp_path / "exact", settings=gentle)
+    settings = GENTLE | {"store.dtype": "int8"}
     stored = eagle_train.train(target=target, traffic=traffic, out=tmp_path / "stored", settings=settings)[
         "data"
     ]
@@ -115,7 +131,7 @@ def test_eight_bit_states_train_alike_stored_and_streamed(run, target, traffic, 
     )
     assert stored["stored_bytes"] < 0.7 * Run(run).store.size()
     assert_similar_training(tmp_path / "streamed", tmp_path / "stored")
-    ours, exact = (lines(tmp_path / name / "metrics.jsonl")[-1]["loss"] for name in ("stored", "exact"))
+    ours, exact = (lines(folder / "metrics.jsonl")[-1]["loss"] for folder in (tmp_path / "stored", run))
     assert ours == pytest.approx(exact, rel=0.01) and ours != exact
     eagle_train.capture(
         from_run=tmp_path / "stored", out=tmp_path / "again", settings={"store.dtype": "bfloat16"}
@@ -137,7 +153,7 @@ def test_a_full_disk_loses_nothing(run, target, traffic, tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device", str(path))
         calls.append(path)
 
-    command = "train", "--target", target, "--traffic", traffic, "--out", tmp_path, *SMALL_FLAGS
+    command = "train", "--target", target, "--traffic", traffic, "--out", tmp_path, *GENTLE_FLAGS
     with monkeypatch.context() as patch:
         patch.setattr(shards, "save_file", filling)
         result = cli(*command)

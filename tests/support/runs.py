@@ -15,7 +15,10 @@ from typer.testing import CliRunner
 from eagle_train.cli import app
 
 SMALL = {"generate.max_tokens": 24, "train.epochs": 2, "train.batch_tokens": 96, "train.eval_every": 4}
+GENTLE = SMALL | {"train.fitted_start": False, "train.learning_rate": 0.009}
+"""For runs whose states are rounded apart. A fitted start and the default rate would magnify the difference."""
 SMALL_FLAGS = [f"--set={key}={value}" for key, value in SMALL.items()]
+GENTLE_FLAGS = [f"--set={key}={value}" for key, value in GENTLE.items()]
 
 
 def cli(*arguments):

@@ -14,7 +14,7 @@ from eagle_train.errors import InputError
 from eagle_train.pipeline.run import Run
 from eagle_train.teacher.served import extraction
 from tests.support import tiny, vllm
-from tests.support.runs import SMALL, assert_similar_training, cli_json, codes, lines, watching
+from tests.support.runs import GENTLE, SMALL, assert_similar_training, cli_json, codes, lines, watching
 
 pytestmark = vllm.needs_vllm
 YARN = {
@@ -176,7 +176,7 @@ def test_our_connector_leaves_out_a_history_that_the_client_has(servers, model, 
 
 
 def test_streaming_five_times_the_cap_stays_under_it(servers, states, model, traffic, tmp_path):
-    settings = SMALL | {"generate.max_tokens": 12, "train.eval_every": 99}
+    settings = GENTLE | {"generate.max_tokens": 12, "train.eval_every": 99}
     options = {"target": model, "traffic": traffic, "server": servers["extraction"]}
     whole = eagle_train.train(out=tmp_path / "whole", settings=settings, **options)["data"]["stored_bytes"]
     with watching(states, tmp_path / "capped/features") as sizes:
