@@ -15,10 +15,10 @@ import time
 from pathlib import Path
 
 import torch
-import yaml
 from torch.nn.functional import pad
 
 import eagle_train
+from eagle_train.cli.common import parse_settings
 from eagle_train.formats.folder import read_head
 from eagle_train.head import vocabulary
 from eagle_train.pipeline import splits
@@ -75,9 +75,7 @@ def main() -> None:
     assert store.records.keys().isdisjoint(run.store.records), "The run has some of the unseen requests."
     for trial in arguments.trials:
         name, _, pairs = trial.partition(":")
-        settings = {
-            key: yaml.safe_load(value) for key, value in (p.split("=") for p in pairs.split(",") if p)
-        }
+        settings = parse_settings([pair for pair in pairs.split(",") if pair])
         out = arguments.out / trial.replace(":", "-")
         if not (out / "cost.json").exists():
             shutil.rmtree(out, ignore_errors=True)  # A trial that was cut off would be timed too short.
