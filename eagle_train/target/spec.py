@@ -11,6 +11,7 @@ from eagle_train.head.spec import LatentSpec
 from eagle_train.records import Sampling
 from eagle_train.target import overrides as hf_overrides
 from eagle_train.target.repository import Repository
+from eagle_train.target.sampling import server_defaults
 
 OFFSET_NORM = "qwen3_5", "qwen3_next", "gemma"
 """Model types, by prefix, whose final norm multiplies by 1 + weight."""
@@ -36,7 +37,8 @@ class TargetSpec:
     tied: bool
     logit_scale: float
     stop_ids: tuple[int, ...]
-    sampling: Sampling
+    sampling: Sampling = field(compare=False)
+    """The server's, for requests that leave a setting out."""
     repository: Repository = field(compare=False)
     architecture: str = field(compare=False)
     overrides: dict[str, Any] = field(compare=False)
@@ -115,7 +117,7 @@ def parse_target(
         tied=bool(text.get("tie_word_embeddings", outer.get("tie_word_embeddings", False))),
         logit_scale=(text.get("logit_scale") or 1.0) / (text.get("logits_scaling") or 1.0),
         stop_ids=_stop_ids(generation, text, outer),
-        sampling=_sampling(generation),
+        sampling=server_defaults(generation or outer | text),
         repository=repository,
         architecture=str((outer.get("architectures") or [""])[0]),
         overrides=overrides,
@@ -146,12 +148,3 @@ def _stop_ids(generation: Mapping[str, Any], *configs: Mapping[str, Any]) -> tup
         (c["eos_token_id"] for c in (generation, *configs) if c.get("eos_token_id") is not None), []
     )
     return tuple(ids) if isinstance(ids, list) else (ids,)
-
-
-def _sampling(generation: Mapping[str, Any]) -> Sampling:
-    """Greedy, unless the generation config asks for sampling or gives a temperature."""
-    samples = generation.get("do_sample", "temperature" in generation)
-    return Sampling(
-        temperature=generation.get("temperature", 1.0) if samples else 0.0,
-        **{key: generation.get(key) for key in ("top_p", "top_k", "min_p", "repetition_penalty")},
-    )

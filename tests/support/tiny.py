@@ -79,6 +79,9 @@ def save_model(folder, model, stop_ids=STOP_IDS):
                 parameter += 0.2 * torch.randn_like(parameter)
     model.generation_config.eos_token_id = stop_ids
     model.save_pretrained(folder)
+    # Greedy replies have an exact oracle. transformers refuses to save a temperature of 0 itself.
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"temperature": 0.0}))
     save_tokenizer(folder)
     return folder
 

@@ -1,0 +1,53 @@
+"""Read the vLLM flags in `server.args`, in the spellings that vLLM takes."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from deepmerge import always_merger
+
+from eagle_train.errors import InputError
+
+
+def _given(args: Sequence[str], names: Sequence[str]) -> Iterator[tuple[range, list[str], str]]:
+    """For each use of the flag: its words' places, the keys after any dots in its name, and its value."""
+    for at, word in enumerate(args):
+        flag, equals, value = word.partition("=")
+        name, *keys = flag.split(".")
+        if name.replace("_", "-") in names:
+            follows = not equals and at + 1 < len(args) and not args[at + 1].startswith("--")
+            yield range(at, at + 1 + follows), keys, args[at + 1] if follows else value
+
+
+def value_of(args: Sequence[str], *names: str) -> str | None:
+    """The last one wins. `names` are a flag's long and short forms; a switch has the value ""."""
+    return next((value for _, _, value in reversed(list(_given(args, names)))), None)
+
+
+def count_of(args: Sequence[str], *names: str) -> int:
+    """Of a flag such as `--tensor-parallel-size`, whose default is 1."""
+    value = value_of(args, *names)
+    if value is not None and not (value.isdecimal() and int(value)):
+        raise InputError(f"{names[0]} in server.args is {value!r}", "Give it a positive whole number.")
+    return int(value or 1)
+
+
+def object_of(args: Sequence[str], *names: str) -> dict[str, Any]:
+    """Of a flag that takes JSON, whole or key by key as in `--flag.key value`."""
+    result: dict[str, Any] = {}
+    for _, keys, text in _given(args, names):
+        value: Any = text
+        with suppress(ValueError):
+            value = json.loads(text)
+        for key in reversed(keys):
+            value = {key: value}
+        if not isinstance(value, dict):
+            raise InputError(f"{names[0]} in server.args is not a JSON object", "Write it as vLLM takes it.")
+        result = always_merger.merge(result, value)
+    return result
+
+
+def without(args: Sequence[str], *names: str) -> list[str]:
+    places = {at for words, _, _ in _given(args, names) for at in words}
+    return [word for at, word in enumerate(args) if at not in places]

@@ -1,0 +1,41 @@
+"""How vLLM samples for a request that leaves a setting out."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from eagle_train.errors import InputError
+from eagle_train.files import read_json
+from eagle_train.recipe import flags
+from eagle_train.records import Sampling
+
+FILTERS = "top_p", "top_k", "min_p", "repetition_penalty"
+KEYS = "temperature", *FILTERS, "presence_penalty", "frequency_penalty", "max_new_tokens"
+
+
+def server_defaults(generation: Mapping[str, Any], args: Sequence[str] = ()) -> Sampling:
+    """From the target's generation config and the server's flags. vLLM never reads `do_sample`."""
+    source = flags.value_of(args, "--generation-config") or "auto"
+    if source == "vllm":
+        generation = {}
+    elif source != "auto":
+        fix = "Copy the folder that --generation-config names in server.args to this machine."
+        generation = read_json(Path(source, "generation_config.json"), fix)
+    generation = {**generation, **flags.object_of(args, "--override-generation-config")}
+    given = {key: generation[key] for key in KEYS if generation.get(key) is not None}
+    if odd := [key for key, value in given.items() if type(value) not in (int, float)]:
+        raise InputError(
+            f"The target's default {odd[0]} is not a number",
+            "Correct generation_config.json, or server.args.",
+        )
+    limit = given.pop("max_new_tokens", None)
+    return Sampling(**{"temperature": 1.0, **given, "max_tokens": limit})
+
+
+def greedy_defaults(generation: Mapping[str, Any]) -> Sampling:
+    """Greedy, unless the config asks for sampling. Runs that record no defaults began with these."""
+    samples = generation.get("do_sample", "temperature" in generation)
+    return Sampling(
+        temperature=generation.get("temperature", 1.0) if samples else 0.0,
+        **{key: generation.get(key) for key in FILTERS},
+    )
