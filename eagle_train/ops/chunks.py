@@ -40,7 +40,6 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         totals: dict[int, Tensor] = {}
-        # `grad` accumulates nothing, so ZeRO's hooks still see each parameter's gradient once, whole.
         for chunk in ctx.chunks:
             with torch.enable_grad():
                 parts = ctx.function(*(x[chunk] for x in ctx.inputs))

@@ -116,7 +116,7 @@ class Meeting:
             self.train(folder)
 
     def train(self, folder: Path) -> None:
-        from eagle_train.training.zero import ZeroEngine
+        from eagle_train.training.zero import ZeroEngine, join_ranks
 
         if self.rank == 0:
             self.tell("train")
@@ -130,10 +130,7 @@ class Meeting:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
         # DeepSpeed builds its extensions with the ninja that lies beside this Python.
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(
-            backend, store=self.store, rank=self.rank, world_size=self.size, timeout=WAIT_FOR_A_STEP
-        )
+        join_ranks(self.store, self.rank, self.size, WAIT_FOR_A_STEP)
         try:
             fit(Run(folder), ZeroEngine)
         except RuntimeError as error:
@@ -150,14 +147,11 @@ def _start_ranks(run: Run) -> None:
     error_file.unlink(missing_ok=True)
     ranks = rank_count(run.recipe)
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
-    command += [
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-        f"--shutdown-timeout={SECONDS_TO_SAVE}",
-    ]
-    defaults = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1))} | (
-        {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    )
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    defaults = {
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_SAVE),
+    } | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     with log_file.open("ab") as log:
         # The ranks' stdout is our stderr, and carries rank 0's progress alone.
         process = subprocess.Popen(

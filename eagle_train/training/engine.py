@@ -41,6 +41,7 @@ class Engine:
         # `accelerate launch` passes its own precision and DeepSpeed settings this way. Ours come from the recipe.
         for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
             del os.environ[name]
+        objective.teacher_rows = objective.teacher_rows.to(self.dtype)  # DeepSpeed casts no buffer.
         self._prepare(objective, compute)
 
     def _prepare(self, objective: Objective, compute: ComputeSettings) -> None:
@@ -63,19 +64,21 @@ class Engine:
         losses, counts, last = [], [], False
         while not last:
             batch, scale, last = next(batches)
-            loss, count = self.model(batch)
-            self._backward(loss * scale, last=last)
-            losses.append(loss.detach() * scale)
+            loss, count = self._accumulate(batch, scale, last=last)
+            losses.append(loss * scale)
             counts.append(count * (scale > 0))
         return torch.stack(losses).sum(), torch.stack(counts).sum(0), self._update()
 
-    def _backward(self, loss: Tensor, *, last: bool) -> None:
-        self.accelerator.backward(loss)
+    def _accumulate(self, batch: PackedBatch, scale: float, *, last: bool) -> tuple[Tensor, Tensor]:
+        """Add one micro-batch's scaled gradient to the step's. Returns its loss and counts."""
+        loss, counts = self.model(batch)
+        self.accelerator.backward(loss * scale)
         for name, parameter in self.objective.trained().items():
             master, gradient = self._masters[name], parameter.grad
             assert gradient is not None
             master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
             parameter.grad = None
+        return loss.detach(), counts
 
     def _update(self) -> Tensor:
         norm = self.accelerator.clip_grad_norm_(list(self._masters.values()), self.method.max_grad_norm)

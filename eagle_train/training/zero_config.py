@@ -59,6 +59,8 @@ def zero_config(max_grad_norm: float, compute: ComputeSettings, *, bfloat16: boo
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": {"stage": compute.zero_stage or 2, "reduce_bucket_size": 50_000_000},
+        # It would wait for the device before every micro-batch.
+        "timers": {"throughput": {"enabled": False}},
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
