@@ -12,6 +12,8 @@ from eagle_train.recipe.model import Recipe
 
 Sink = tuple[Callable[[int, Mapping[str, float]], object], Callable[[], object]]
 """How to send one step's metrics, and how to close."""
+PATHS = "head.init", "compute.deepspeed_config"
+"""wandb learns only whether these are set."""
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -27,16 +29,24 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 def _wandb(folder: Path, recipe: Recipe, run_id: str) -> Sink:
     import wandb
 
-    # Without these settings wandb would upload the command line, the console and the code.
+    # By default wandb uploads the command line, the console, the code, the packages and system statistics.
     private = wandb.Settings(
-        console="off", disable_code=True, disable_git=True, x_disable_meta=True, silent=True
+        console="off",
+        disable_code=True,
+        disable_git=True,
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_disable_machine_info=True,
+        x_save_requirements=False,
+        silent=True,
     )
+    settings = recipe.flat("head", "train", "compute")
     run = wandb.init(
         project=recipe.tracking.wandb_project,
         id=run_id,
         resume="allow",
         dir=folder,
-        config=recipe.flat("head", "train", "compute"),
+        config=settings | {key: bool(settings[key]) for key in PATHS},
         settings=private,
     )
     # Steps that a resume repeats would be refused as wandb's own step numbers.
