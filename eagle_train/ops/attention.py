@@ -10,11 +10,21 @@ from eagle_train.ops.visibility import Tile, Visibility
 
 Attention = Callable[[Tensor, Tensor, Tensor, Visibility], tuple[Tensor, Tensor]]
 """Scaled queries [R, n, d], keys [N, m, d], values [N, m, dv] -> output [R, n, dv], log-sum-exp [R, n]."""
+OverContext = Callable[[Tensor, Visibility], tuple[Tensor, Tensor]]
+"""The same, with the keys and values given."""
 
 
 def widen(x: Tensor) -> Tensor:
     """At least float32."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def over_context(kernel: Attention, k: Tensor, v: Tensor) -> OverContext:
+    """For attending several times. Whatever form the kernel needs them in is made, and kept for gradients, once."""
+    if over := getattr(kernel, "over", None):
+        return over(k, v)
+    k, v = widen(k), widen(v)
+    return lambda q, visibility: kernel(q, k, v, visibility)
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from eagle_train.ops.attention import OverContext
 from eagle_train.ops.compiling import for_any_size
 from eagle_train.ops.visibility import Visibility
 
@@ -20,8 +22,18 @@ def _spare_rows(rows: int) -> int:
     return max(-rows % BLOCK, 2 * BLOCK - rows)
 
 
-def _fill_blocks(x: Tensor) -> Tensor:
-    return torch.cat([x, x[-1:].expand(_spare_rows(len(x)))])
+def padded_width(width: int) -> int:
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def _extended(x: Tensor, spare: int) -> Tensor:
+    return torch.cat([x, x[-1:].expand(spare)])
+
+
+def _bounds(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value in each block."""
+    low, high = x.view(-1, BLOCK).aminmax(dim=1)
+    return low, high
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,26 +41,34 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1, dtype=torch.int32)[None, None], order.int()[None, None]
 
 
-@functools.lru_cache(maxsize=1)
-def block_mask(visibility: Visibility) -> BlockMask:
-    """Classify blocks by their bounds alone: no rows x keys tensor is made. A batch's steps share the result."""
-    rows, ends = _fill_blocks(visibility.rows), _fill_blocks(visibility.ends)
-    padded = Visibility(rows, ends, _fill_blocks(visibility.positions), visibility.window)
-    low_row, high_row = (bound[:, None] for bound in rows.view(-1, BLOCK).aminmax(dim=1))
-    low_end, high_end = ends.view(-1, BLOCK).aminmax(dim=1)
-    first_key = torch.arange(0, len(ends), BLOCK, device=ends.device)
+def block_mask(visibility: Visibility, first: int = 0, count: int | None = None) -> BlockMask:
+    """For `count` keys from `first` on. Blocks are classified by their bounds: no rows x keys tensor is made."""
+    count, window = count or len(visibility.ends), visibility.window
+    spare, rows = _spare_rows(count), _extended(visibility.rows, _spare_rows(len(visibility.rows)))
+    padded = Visibility(
+        rows, _extended(visibility.ends, spare), _extended(visibility.positions, spare), window
+    )
+    keys = slice(first, first + count + spare)
+    low_row, high_row = (bound[:, None] for bound in _bounds(rows))
+    low_end, high_end = _bounds(padded.ends[keys])
+    first_key = torch.arange(keys.start, keys.stop, BLOCK, device=rows.device)
     touched = (first_key <= high_row) & (low_row < high_end)
-    full = (first_key + BLOCK - 1 <= low_row) & (high_row < low_end) & (visibility.window is None)
+    full = (first_key + BLOCK - 1 <= low_row) & (high_row < low_end)
+    if window is not None:
+        (low_query, high_query), (low_key, high_key) = (_bounds(padded.positions[at]) for at in (rows, keys))
+        touched &= low_query[:, None] - high_key < window
+        full &= high_query[:, None] - low_key < window
+    offset = rows.new_full((), first)  # A number would be compiled in.
 
     def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return padded.allows(rows[query], key)
+        return padded.allows(rows[query], key + offset)
 
     return BlockMask.from_kv_blocks(
         *_listed(touched & ~full),
         *_listed(full),
         BLOCK_SIZE=BLOCK,
         mask_mod=allows,
-        seq_lengths=(len(rows), len(ends)),
+        seq_lengths=(len(rows), count + spare),
     )
 
 
@@ -60,17 +80,49 @@ def _kernel(compiled: bool) -> Callable[..., Any]:
 
 def _padded(x: Tensor) -> Tensor:
     """[rows, heads, width] -> [1, heads, whole blocks of rows, a power of two], filled with zeros."""
-    width = x.shape[-1]
-    spare = 0, max(16, 1 << (width - 1).bit_length()) - width, 0, 0, 0, _spare_rows(len(x))
+    spare = 0, padded_width(x.shape[-1]) - x.shape[-1], 0, 0, 0, _spare_rows(len(x))
     return pad(x.contiguous(), spare).transpose(0, 1)[None]
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:
-    out, extras = _kernel(q.is_cuda)(
-        *map(_padded, (q, k, v)),
-        block_mask=block_mask(visibility),
-        scale=1.0,
-        enable_gqa=True,
-        return_aux=AuxRequest(lse=True),
-    )
-    return out[0, :, : len(q), : v.shape[-1]].transpose(0, 1), extras.lse[0, :, : len(q)].T
+@dataclass(frozen=True)
+class FusedAttention:
+    most_elements: int = 2**31 - 1
+    """In one call's keys. More would need another kernel, with 64-bit indices, so they go in several spans."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:
+        return self.over(k, v)(q, visibility)
+
+    def over(self, k: Tensor, v: Tensor) -> OverContext:
+        """The keys and values are padded once, and the steps share their block lists."""
+        block = BLOCK * k.shape[1] * padded_width(max(k.shape[2], v.shape[2]))
+        size, width = BLOCK * max(2, self.most_elements // block), v.shape[-1]
+        parts = [(k, v)] if len(k) <= size else list(zip(k.split(size), v.split(size), strict=True))
+        places = [(index * size, len(keys)) for index, (keys, _) in enumerate(parts)]
+        spans = [(_padded(keys), _padded(values)) for keys, values in parts]
+        masks = functools.cache(lambda visibility: [block_mask(visibility, *place) for place in places])
+
+        def attend(q: Tensor, visibility: Visibility) -> tuple[Tensor, Tensor]:
+            queries, outs, lses = _padded(q), [], []
+            for span, mask in zip(spans, masks(visibility), strict=True):
+                out, extras = _kernel(q.is_cuda)(
+                    queries,
+                    *span,
+                    block_mask=mask,
+                    scale=1.0,
+                    enable_gqa=True,
+                    return_aux=AuxRequest(lse=True),
+                    # The compiler cannot see that every size is whole blocks, and would check each load.
+                    kernel_options={"IS_DIVISIBLE": True},
+                )
+                outs.append(out[0, :, : len(q), :width].transpose(0, 1))
+                lses.append(extras.lse[0, :, : len(q)].T)
+            if len(spans) == 1:
+                return outs[0], lses[0]
+            lse = torch.stack(lses)
+            merged = sum(share[..., None] * out for share, out in zip(lse.softmax(0), outs, strict=True))
+            return torch.as_tensor(merged).to(q.dtype), lse.logsumexp(0)
+
+        return attend
+
+
+fused_attention = FusedAttention()

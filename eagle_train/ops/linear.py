@@ -70,6 +70,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out + bias
 
 
+def unrounded(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear` of matrices, in at least float32. In bfloat16 a logit of 32 is off by up to 0.125."""
+    if weight.element_size() > 2 or weight.is_cpu:
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        return linear(x.to(dtype), weight.to(dtype))
+    return torch.mm(x.to(weight.dtype), weight.T, out_dtype=torch.float32)
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)

@@ -1,6 +1,7 @@
 """Choose the kernels for a device, trusting a fused one only after it matches its plain twin."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -9,15 +10,30 @@ from torch import Tensor
 
 from eagle_train.errors import first_line
 from eagle_train.ops.attention import Attention, plain_attention, tiled_attention
-from eagle_train.ops.loss import RowLoss, Targets, compiled_row_loss, fused_loss, plain_loss, row_loss
+from eagle_train.ops.loss import (
+    RowLoss,
+    Targets,
+    chunk_rows,
+    compiled_row_loss,
+    fused_loss,
+    plain_loss,
+    row_loss,
+)
 from eagle_train.ops.visibility import Visibility
 
 TOLERANCE = 0.03
 """Relative to each result's norm. Rounding to bfloat16 gives about 0.005; a wrong mask gives over 0.1."""
+CHECKED_ROWS = 1024
+"""The compiler splits the loss's reductions to suit its first call, so that one must be of a usual size."""
 
 
 def _attention_results(
-    kernel: Attention, device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]], windowed: bool
+    kernel: Attention,
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: list[tuple[int, int]],
+    windowed: bool,
+    gradients: bool,
 ) -> list[Tensor]:
     """On two samples that share their first 150 rows. Training and validation compile apart, so both run."""
     generator = torch.Generator().manual_seed(0)
@@ -31,11 +47,12 @@ def _attention_results(
     row = torch.arange(400, device=device)
     ends = torch.where((row >= 150) & (row < 300), 300, 400)
     view = Visibility(row[200:], ends, row - 150 * (row >= 300), 140 if windowed else None)
-    out, lse = kernel(inputs[0], inputs[1], inputs[2], view)
-    gradients = torch.autograd.grad(out.float().square().sum() + lse.sin().sum(), inputs)
     with torch.no_grad():
-        validated = kernel(inputs[0], inputs[1], inputs[2], view)
-    return [tensor.detach().float() for tensor in (out, lse, *gradients, *validated)]
+        results = [*kernel(inputs[0], inputs[1], inputs[2], view)]
+    if gradients:
+        out, lse = kernel(inputs[0], inputs[1], inputs[2], view)
+        results += [out, lse, *torch.autograd.grad(out.float().square().sum() + lse.sin().sum(), inputs)]
+    return [tensor.detach().float() for tensor in results]
 
 
 def _loss_results(
@@ -43,13 +60,14 @@ def _loss_results(
 ) -> list[Tensor]:
     """Losses and gradients, with and without a bucket for unlisted tokens. No kernel means autograd."""
     generator, results = torch.Generator().manual_seed(0), []
+    count = min(CHECKED_ROWS, chunk_rows(steps * vocabulary, device))
     states, weight = (
         (torch.randn(size, generator=generator) / 2).to(device, dtype).requires_grad_()
-        for size in ((steps, 37, 16), (vocabulary, 16))
+        for size in ((steps, count, 16), (vocabulary, 16))
     )
-    p = (4 * torch.randn(37, vocabulary, generator=generator)).softmax(-1).to(device)
+    p = (4 * torch.randn(count, vocabulary, generator=generator).to(device)).softmax(-1)
     p[:, ::3] = 0
-    weights = torch.rand(steps, 37, generator=generator).to(device)
+    weights = torch.rand(steps, count, generator=generator).to(device)
     for rest in (None, 1 - p.sum(-1)):
 
         def teacher(rows: slice, rest: Tensor | None = rest) -> Targets:
@@ -68,7 +86,9 @@ def _passes(name: str, got: Callable[[], list[Tensor]], want: Callable[[], list[
         problem = "its results differ from the plain kernel's"
     except Exception as error:  # Compilers and drivers raise all kinds.
         problem = first_line(error)
-    logging.getLogger("eagle_train").warning("%s is off, so training is slower: %s.", name, problem)
+    # Ranks above 0 show only errors.
+    where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+    logging.getLogger("eagle_train").error("%s is off%s, so the work is slower: %s.", name, where, problem)
     return False
 
 
@@ -78,10 +98,11 @@ def checked(
     dtype: torch.dtype,
     shapes: list[tuple[int, int]],
     windowed: bool = False,
+    gradients: bool = True,
 ) -> Attention:
     """`kernel`, or the tiled one if it fails or disagrees. `shapes` are (heads, width) of q, k and v."""
     got, want = (
-        partial(_attention_results, each, device, dtype, shapes, windowed)
+        partial(_attention_results, each, device, dtype, shapes, windowed, gradients)
         for each in (kernel, plain_attention)
     )
     return kernel if _passes("Fused attention", got, want) else tiled_attention
@@ -96,13 +117,20 @@ def checked_loss(
 
 
 def attention_for(
-    device: torch.device, dtype: torch.dtype, shapes: list[tuple[int, int]], windowed: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: list[tuple[int, int]],
+    windowed: bool = False,
+    gradients: bool = True,
 ) -> Attention:
     if device.type != "cuda":
         return tiled_attention
-    from eagle_train.ops.flex import fused_attention
+    from eagle_train.ops.flex import FusedAttention, fused_attention
 
-    return checked(fused_attention, device, dtype, shapes, windowed)
+    # The same compiled kernel, with the keys in spans as those of a very long context are.
+    in_spans = FusedAttention(most_elements=0)
+    passed = checked(in_spans, device, dtype, shapes, windowed, gradients) is in_spans
+    return fused_attention if passed else tiled_attention
 
 
 def loss_for(device: torch.device, dtype: torch.dtype, steps: int, vocabulary: int) -> RowLoss:

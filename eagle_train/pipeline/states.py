@@ -104,4 +104,5 @@ class RunStates(ExitStack):
                 f"{len(self._left_out)} samples could not be captured again, the last because {reason}",
                 "The checkpoints are intact. Check the server's log, then run the same command.",
             )
-        log.warning("A sample is left out of its batch (%d so far): %s.", len(self._left_out), reason)
+        # As an error, which ranks above 0 show too.
+        log.error("A sample is left out of its batch (%d so far): %s.", len(self._left_out), reason)

@@ -6,6 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from eagle_train.head.network import Head
 from eagle_train.ops.attention import tiled_attention, widen
+from eagle_train.ops.devices import without_cudnn
 from eagle_train.ops.sampling import draw
 from eagle_train.ops.visibility import Visibility
 from eagle_train.runtime.drafts import Drafts
@@ -32,6 +33,7 @@ class CachedMemory:
         for buffer, new in zip(self.buffers, (keys, values), strict=True):
             buffer[start : self.length] = new
 
+    @without_cudnn()
     def attend(self, queries: Tensor) -> Tensor:
         """The queries are those of the latest rows."""
         keys, values = (buffer[: self.length] for buffer in self.buffers)

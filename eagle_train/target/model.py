@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from eagle_train.errors import InputError, first_line
 from eagle_train.ops import linear
+from eagle_train.ops.devices import without_cudnn
 from eagle_train.recipe.model import TargetSettings
 from eagle_train.target.fused_llama import fuse_layers
 from eagle_train.target.spec import TargetSpec
@@ -76,7 +77,13 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: f
     if len(Checkpoint(repository)) < spec.num_hidden_layers * 2 + 2:
         raise TargetUnavailable(f"The checkpoint of {repository} does not hold its layers", USE_A_SERVER)
     model, info = loader.from_pretrained(
-        repository.name, config=config, dtype=dtype, device_map=device, output_loading_info=True, **source
+        repository.name,
+        config=config,
+        dtype=dtype,
+        device_map=device,
+        output_loading_info=True,
+        use_kernels=False,  # On a GPU, transformers would fetch code from the Hub and run it.
+        **source,
     )
     if missing := sorted(
         name for name in info["missing_keys"] if "vis" not in name and "projector" not in name
@@ -125,6 +132,7 @@ class TargetModel:
         return DynamicCache() if self.plain_cache else DynamicCache(config=self.model.config)
 
     @torch.no_grad()
+    @without_cudnn()
     def run(self, tokens: Tensor, cache: Any, logits: int = 1, **inputs: Any) -> States:
         """Feed tokens [batch, length]. The states' rows are flattened in that order."""
         out = self.model(

@@ -11,7 +11,9 @@ from torch.nn.functional import rms_norm
 
 from eagle_train.errors import InputError
 from eagle_train.files import digest
-from eagle_train.ops.linear import linear
+from eagle_train.ops.devices import own_device
+from eagle_train.ops.linear import unrounded
+from eagle_train.progress import log
 from eagle_train.target.dequantize import read_matrix
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
@@ -56,17 +58,36 @@ class TargetTensors:
         """float32 rows that turn a final state into logits."""
         return self.lm_head[ids].float() * self.spec.logit_scale
 
+    def normaliser(self, final: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:
+        """[G] from the top tokens' [G, 1] ids and log-probabilities. A target's own is of logits that it has rounded."""
+        return (final.float() * self.output_rows(ids[:, 0])).sum(-1) - logprobs[:, 0]
+
     @cached_property
     def _output(self) -> Tensor:
-        return self.output_rows(slice(None))
+        """The output layer, on the GPU if there is one with room."""
+        if (device := own_device()).type != "cpu":
+            try:
+                return self.lm_head.to(device)
+            except torch.OutOfMemoryError:
+                log.warning(
+                    "The GPU has no room for the target's output layer, so the CPU computes its logits."
+                )
+        return self.lm_head.float()
+
+    def release(self) -> None:
+        """Give up that copy, until it is needed again."""
+        vars(self).pop("_output", None)
+
+    def _logits(self, final: Tensor) -> Tensor:
+        return unrounded(final.to(self._output.device), self._output).mul_(self.spec.logit_scale)
 
     def logits(self, final: Tensor) -> Tensor:
-        return linear(final.float(), self._output)
+        return self._logits(final).cpu()
 
     def summarise(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The one pass over the whole vocabulary: top ids [G, 1], their log-probabilities, log-normalisers [G]."""
-        parts = [summarise(self.logits(rows)) for rows in final.split(ROWS_AT_ONCE)]
-        ids, logprobs, log_norm = (torch.cat(column) for column in zip(*parts, strict=True))
+        parts = [summarise(self._logits(rows)) for rows in final.split(ROWS_AT_ONCE)]
+        ids, logprobs, log_norm = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
         return ids, logprobs, log_norm
 
     def save(self, path: Path) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eagle_train.errors import InputError
+from eagle_train.ops.sampling import pick_all
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Request, Sample, Skip, common_prefix
 from eagle_train.target.model import States, Stream, TargetModel, free_memory
@@ -85,7 +86,7 @@ class EmbeddedTeacher:
                     waiting.appendleft(active.pop())
                 ended = self._decode(active, slots)
             for sequence in ended:
-                result = None if sequence.broken else sequence.result()
+                result = None if sequence.broken else sequence.result(self.tensors)
                 yield from result if result and finite(result[1]) else [Skip(sequence.job.key, NOT_FINITE)]
 
     def _new_slots(self) -> Slots:
@@ -134,10 +135,13 @@ class EmbeddedTeacher:
 def _advance(sequences: list[Sequence], states: States) -> None:
     """The states' rows are split evenly among the sequences."""
     count = len(sequences)
-    ids, logprobs, log_norm = (x.cpu() for x in summarise(states.logits))
+    ids, logprobs = (x.cpu() for x in summarise(states.logits)[:2])
+    turns = [sequence.turn for sequence in sequences]
+    greedy = all(turn.sampling.plain_greedy for turn in turns)
+    tokens = ids[:, 0].tolist() if greedy else pick_all(states.logits, turns)
     aux, final = states.aux.cpu().chunk(count), states.final[-count:].cpu()
     for row, sequence in enumerate(sequences):
-        sequence.advance(aux[row], states.logits[row], (ids[row], logprobs[row], final[row], log_norm[row]))
+        sequence.advance(aux[row], tokens[row], (ids[row], logprobs[row], final[row]))
 
 
 def _next_window(planned: Iterator[Job | Sample | Skip]) -> tuple[list[Job], list[Sample | Skip]]:

@@ -36,8 +36,7 @@ def features_of(sample: Sample, aux: Tensor, final: Tensor | None, target: Targe
     head = sample.key, torch.tensor(sample.tokens), len(sample.prompt), (aux,)
     if final is not None and sample.top:
         ids, logprobs = torch.tensor(sample.top.ids)[:, :1], torch.tensor(sample.top.logprobs)[:, :1]
-        log_norm = (final.float() * target.output_rows(ids[:, 0])).sum(-1) - logprobs[:, 0]
-        return Features(*head, ids, logprobs, final, log_norm)
+        return Features(*head, ids, logprobs, final, target.normaliser(final, ids, logprobs))
     if final is not None:
         ids, logprobs, log_norm = target.summarise(final)
         return Features(*head, ids, logprobs, final, log_norm)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from eagle_train.ops.sampling import pick
+from eagle_train.ops.sampling import Turn
 from eagle_train.records import Features, Sample
+from eagle_train.target.tensors import TargetTensors
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.jobs import Job
 
@@ -26,25 +27,22 @@ class Sequence:
     def done(self) -> bool:
         return self.stopped or self.broken or len(self.reply) >= self.job.max_tokens
 
-    def advance(self, aux: Tensor, logits: Tensor, teacher: tuple[Tensor, ...]) -> None:
-        """Choose the next token. `aux` has the newly fed rows; `teacher` has the last row's top id, its
-        log-probability, its final state and its log-normaliser."""
-        if not teacher[-1].isfinite():
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.job.sampling, self.job.prompt, self.reply, self.generator)
+
+    def advance(self, aux: Tensor, token: int, teacher: tuple[Tensor, ...]) -> None:
+        """`aux` has the newly fed rows; `teacher` has the last row's top id, its log-probability and its final state."""
+        if not teacher[1].isfinite():
             self.broken = True
             return
         self._aux.append(aux.clone())
         self._teacher.append(tuple(x.clone() for x in teacher))
-        sampling = self.job.sampling
-        self.reply.append(
-            int(teacher[0])
-            if sampling.plain_greedy
-            else pick(logits, sampling, self.job.prompt, self.reply, self.generator)
-        )
-        self.stopped = self.tokenizer.ends_reply(self.reply, sampling.stop)
+        self.reply.append(token)
+        self.stopped = self.tokenizer.ends_reply(self.reply, self.job.sampling.stop)
 
-    def result(self) -> tuple[Sample, Features]:
+    def result(self, target: TargetTensors) -> tuple[Sample, Features]:
         sample = Sample(self.job.key, self.job.prompt, self.reply, cut=not self.stopped)
-        teacher = (torch.stack(column) for column in zip(*self._teacher, strict=True))
-        return sample, Features(
-            sample.key, torch.tensor(sample.tokens), len(sample.prompt), (torch.cat(self._aux),), *teacher
-        )
+        ids, logprobs, final = (torch.stack(column) for column in zip(*self._teacher, strict=True))
+        head = sample.key, torch.tensor(sample.tokens), len(sample.prompt), (torch.cat(self._aux),)
+        return sample, Features(*head, ids, logprobs, final, target.normaliser(final, ids, logprobs))

@@ -39,7 +39,7 @@ def load_batches(
 
     def assemble(fetch: Callable[[], list[Features]], number: int, scale: float, last: bool) -> MicroBatch:
         samples = fetch()
-        batch = pack(samples or [_filler(spec)]).to(engine.device)
+        batch = pack(samples or [_filler(spec)], engine.device)
         if method.noise:
             add_noise(batch, len(spec.aux_layers), method.noise, method.seed * len(steps) + number)
         return MicroBatch(batch, scale * bool(samples), last)

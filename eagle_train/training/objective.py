@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from eagle_train.head.network import Head
 from eagle_train.ops.attention import Attention, tiled_attention, widen
-from eagle_train.ops.linear import linear
+from eagle_train.ops.linear import unrounded
 from eagle_train.ops.loss import RowLoss, Targets, fused_loss, row_loss
-from eagle_train.ops.select import attention_for, loss_for
+from eagle_train.ops.select import loss_for
 from eagle_train.training.method import Method
 from eagle_train.training.packing import PackedBatch
-from eagle_train.training.unroll import by_label, has_label, unroll
+from eagle_train.training.unroll import by_label, has_label, kernel_for, unroll
 
 
 def _distances(states: Tensor, final: Tensor) -> Tensor:
@@ -53,16 +53,13 @@ class Objective(nn.Module):
 
     def fuse(self) -> None:
         """Take the fused kernels of the device that the head is on, where they pass their checks."""
-        weight, shapes = self.head.fc.weight, self.head.stack[0].self_attn.shapes
-        self.kernel = attention_for(
-            weight.device, weight.dtype, shapes, self.head.spec.sliding_window is not None
-        )
+        weight, self.kernel = self.head.fc.weight, kernel_for(self.head)
         self.row_loss = loss_for(weight.device, weight.dtype, self.method.unroll, len(self.teacher_rows))
 
     def _targets(self, batch: PackedBatch, rows: slice) -> Targets:
         dense = None
         if batch.final is not None and batch.log_norm is not None:
-            logits = widen(linear(batch.final[rows].to(self.teacher_rows.dtype), self.teacher_rows))
+            logits = unrounded(batch.final[rows], self.teacher_rows)
             dense = logits.sub_(batch.log_norm[rows, None]).exp_()
             if not batch.sparse:
                 return Targets(dense)

@@ -6,13 +6,15 @@ if that token is in the reply and is not the first, which the target's prefill g
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from eagle_train.ops.devices import joined_on
 from eagle_train.records import Features, common_prefix
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -47,25 +49,8 @@ class PackedBatch:
 
     def to(self, device: torch.device) -> "PackedBatch":
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
-        moved = _uploaded(tensors, device) if device.type == "cuda" else tensors
-        return replace(self, **{name: value.to(device) for name, value in moved.items()})  # type: ignore[arg-type]
-
-
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _uploaded(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Through pinned memory, beside the computation. Only the calling thread, which is the loader's, waits."""
-    stream = _copy_stream(device)
-    # A new thread's device is GPU 0, on which pinning would open a context for every rank.
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        copies = {name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
-    stream.synchronize()
-    for copy in copies.values():
-        copy.record_stream(torch.cuda.default_stream(device))
-    return copies
+        moved = {name: joined_on(device, [x]) for name, x in tensors.items() if x.device.type != device.type}
+        return replace(self, **moved)  # type: ignore[arg-type]
 
 
 def _teacher_rows(samples: Sequence[Features]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
@@ -87,7 +72,7 @@ def _teacher_rows(samples: Sequence[Features]) -> tuple[Tensor, Tensor, Tensor |
     return torch.cat(ids), torch.cat(logprobs), final, log_norm
 
 
-def pack(samples: Sequence[Features]) -> PackedBatch:
+def pack(samples: Sequence[Features], device: torch.device = CPU) -> PackedBatch:
     """Each sample needs a reply of at least two tokens. A row is shared only if its next token is too."""
     samples = sorted(samples, key=lambda sample: sample.tokens.tolist())
     tokens, aux, positions, live, closed = [], [], [], [], []
@@ -111,7 +96,7 @@ def pack(samples: Sequence[Features]) -> PackedBatch:
         keys=[sample.key for sample in samples],
         lengths=[len(rows) for rows in live],
         tokens=torch.cat(tokens),
-        aux=torch.cat(aux),
+        aux=joined_on(device, aux),
         positions=torch.cat(positions),
         ends=ends,
         live=torch.cat(live),
@@ -122,4 +107,4 @@ def pack(samples: Sequence[Features]) -> PackedBatch:
         final=final,
         log_norm=log_norm,
         sparse=any(sample.final is None for sample in samples),
-    )
+    ).to(device)

@@ -57,7 +57,7 @@ def score(
     """Replies of one token have no rounds, and are left out."""
     device, scores = head.fc.weight.device, []
     for members in _batches(samples):
-        batch = pack(members).to(device)
+        batch = pack(members, device)
         states = unroll(head, batch, k, kernel).flatten(0, 1)
         rows = [
             head.lm_head(chunk).argmax(-1) for chunk in states.split(chunk_rows(len(head.draft_ids), device))

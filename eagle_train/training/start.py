@@ -8,6 +8,7 @@ from torch.nn.functional import rms_norm
 
 from eagle_train.head.network import outline
 from eagle_train.head.spec import HeadSpec
+from eagle_train.ops.devices import own_device
 from eagle_train.records import Features
 from eagle_train.target.tensors import TargetTensors
 
@@ -41,7 +42,7 @@ def fitted(weights: dict[str, Tensor], spec: HeadSpec, samples: Iterable[Feature
     weights = weights | {
         name: torch.zeros_like(value) for name, value in weights.items() if name.endswith(SILENT_AT_FIRST)
     }
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = own_device()
     gram = torch.zeros(spec.aux_width, spec.aux_width, device=device)
     cross = torch.zeros(spec.aux_width, spec.hidden_size, device=device)
     gain = weights["norm.weight"].float().to(device)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from eagle_train.head.network import Head
-from eagle_train.ops.attention import Attention, merge_chain
+from eagle_train.ops.attention import Attention, OverContext, merge_chain, over_context
+from eagle_train.ops.select import attention_for
 from eagle_train.ops.visibility import Visibility
 from eagle_train.training.packing import PackedBatch
 
@@ -16,17 +17,27 @@ class UnrollMemory:
 
     def __init__(self, kernel: Attention, views: list[Visibility]) -> None:
         self.kernel, self.views = kernel, views
+        self.context: OverContext | None = None
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
 
     def add(self, keys: Tensor, values: Tensor) -> None:
-        self.keys.append(keys)
-        self.values.append(values)
+        if self.context is None:
+            self.context = over_context(self.kernel, keys, values)
+        else:
+            self.keys.append(keys)
+            self.values.append(values)
 
     def attend(self, queries: Tensor) -> Tensor:
-        step = len(self.keys) - 1
-        out, lse = self.kernel(queries, self.keys[0], self.values[0], self.views[step])
-        return merge_chain(out, lse, queries, self.keys[1:], self.values[1:]) if step else out
+        assert self.context is not None
+        out, lse = self.context(queries, self.views[len(self.keys)])
+        return merge_chain(out, lse, queries, self.keys, self.values) if self.keys else out
+
+
+def kernel_for(head: Head, *, gradients: bool = True) -> Attention:
+    """The fused attention of the device that the head is on, if it has one that passes its check."""
+    weight, windowed = head.fc.weight, head.spec.sliding_window is not None
+    return attention_for(weight.device, weight.dtype, head.stack[0].self_attn.shapes, windowed, gradients)
 
 
 def unroll(head: Head, batch: PackedBatch, steps: int, kernel: Attention) -> Tensor:
