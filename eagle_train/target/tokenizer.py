@@ -12,6 +12,15 @@ class TemplateError(Exception):
     """The chat template refused a conversation. Its own message may quote traffic, so it is dropped."""
 
 
+def _without_developer(messages: list[Message]) -> list[Message]:
+    """As vLLM has them for a template without that role: as system messages, all in one unless that is the first."""
+    renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    if all(m["role"] != "system" for m in renamed[1:]):
+        return renamed
+    text = "\n\n".join(m["content"] for m in renamed if m["role"] == "system" and m["content"])
+    return [{"role": "system", "content": text}, *(m for m in renamed if m["role"] != "system")]
+
+
 class GrowingText:
     """Decodes a reply as it grows, giving each piece of its text once."""
 
@@ -69,6 +78,8 @@ class Tokenizer:
             "return_dict": False,
         }
         try:
+            if any(message["role"] == "developer" for message in messages) and not self._has_developer(tools):
+                messages = _without_developer(messages)
             return list(self._tokenizer.apply_chat_template(messages, **(switches | options)))
         except Exception as error:  # A template is a program, and can raise anything.
             if self._tokenizer.chat_template is None and "chat_template" in str(error):
@@ -76,6 +87,10 @@ class Tokenizer:
                     f"{self._name} has no chat template", "Use the instruction-tuned model."
                 ) from None
             raise TemplateError from None
+
+    def _has_developer(self, tools: list[dict[str, Any]] | None) -> bool:
+        template = self._tokenizer.chat_template and self._tokenizer.get_chat_template(tools=tools or None)
+        return any(f"{quote}developer{quote}" in (template or "") for quote in "'\"")
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

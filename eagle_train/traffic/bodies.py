@@ -71,7 +71,7 @@ def from_body(body: Row, response: Any = None) -> Entry:
         raise Unusable("images")
     if body.get("messages"):
         messages, context_only = read_messages(nested(body["messages"]) or ())
-        if "system" in body and messages and messages[0]["role"] != "system":
+        if "system" in body and messages and messages[0]["role"] not in ("system", "developer"):
             system = system_prompt(body["system"])
             messages, context_only = system + messages, tuple(at + len(system) for at in context_only)
         entry = Entry(messages + reply, context_only=context_only)

@@ -50,7 +50,7 @@ class Entry:
                     ends.append(position)
                 due = False
             else:
-                due = asked = asked or role != "system"
+                due = asked = asked or role not in ("system", "developer")
         if due:
             ends.append(len(self.messages))
         return ends

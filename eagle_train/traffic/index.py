@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest as hash64
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, File, Place
+from eagle_train.traffic.messages import as_keyed
 from eagle_train.traffic.rendered import reply_starts
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import encode
@@ -96,7 +97,7 @@ class Indexer:
         exact = hash64(encode([[(entry.tools, entry.template_kwargs, entry.sampling)]]))
         history = characters = start = asked = 0
         for end in ends:
-            for message in messages[start:end]:
+            for message in map(as_keyed, messages[start:end]):
                 role, content = message["role"], message["content"]
                 gist = _gist(message) if role == "assistant" else content.encode()
                 history = hash64(gist, history ^ _ROLE_SEEDS[role])

@@ -22,6 +22,11 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 """vLLM drops this system text before it renders a prompt."""
 
 
+def as_keyed(message: Message) -> Message:
+    """Only a template tells a developer message from a system one. Keys, folding and splits do not."""
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
 def tool_call(name: Any, arguments: Any, call_id: Any = None) -> dict[str, Any]:
     """Arguments that are not an object become an empty one, as in vLLM."""
     if not isinstance(name, str):
@@ -118,7 +123,8 @@ def _convert(raw: dict[str, Any]) -> list[Message]:
     """One logged message, after any tool results that it holds."""
     if not ("role" in raw and "content" in raw):
         raw = with_field_names(raw)
-    role = ROLES.get((raw.get("role") or raw.get("from") or raw["type"]).strip().lower())
+    speaker = (raw.get("role") or raw.get("from") or raw["type"]).strip().lower()
+    role = speaker if speaker == "developer" else ROLES.get(speaker)
     if role is None:
         raise Unusable("unknown_role")
     if raw.get("images") or raw.get("audio"):

@@ -20,6 +20,7 @@ from eagle_train.traffic.arrays import copies
 from eagle_train.traffic.entry import Entry, Row
 from eagle_train.traffic.fold import fold
 from eagle_train.traffic.index import Index, Numbers, kept_reply, rendered_prompt
+from eagle_train.traffic.messages import as_keyed
 from eagle_train.traffic.reading import Reading
 from eagle_train.traffic.redact import redact_text
 from eagle_train.traffic.rows import to_row
@@ -81,7 +82,7 @@ class Traffic:
             "weight": float(self._weights[file]),
         }
         # Each message is digested once, however many turns it precedes.
-        digests = [digest(message) for message in entry.messages[: index.end[turns[-1]]]]
+        digests = [digest(as_keyed(message)) for message in entry.messages[: index.end[turns[-1]]]]
         template = digest([entry.tools, entry.template_kwargs])
         for turn in turns:
             end, last = int(index.end[turn]), bool(turn == index.last[number])

@@ -72,14 +72,31 @@ DIALECTS = {
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_each_api_gives_the_same_requests_under_pinned_keys(load, dialect, wrap):
     requests = load([wrap(DIALECTS[dialect])]).requests
+    history = [HISTORY[0] | {"role": "developer" if dialect == "openai" else "system"}, *HISTORY[1:]]
     assert [(request.messages, request.tools) for request in requests] == [
-        (HISTORY[:2], TOOLS),
-        (HISTORY, TOOLS),
+        (history[:2], TOOLS),
+        (history, TOOLS),
     ]
     assert [request.key for request in requests] == [
         "e075858580856b5950fa636c35dbbba6",
         "70c3981970ec75e2e89018bf07d57763",
     ]
+
+
+def test_a_developer_message_keeps_its_role_and_a_system_messages_key_name_and_split(load):
+    def read(role):
+        rules = {"role": role, "content": "Be brief.", "name": "ops"}
+        rows = [{"messages": [HISTORY[0], rules, {"role": "user", "content": f"Q{n}"}]} for n in range(40)]
+        rows += [{"system": "Unused.", "messages": [rules, HISTORY[1]]}, {"messages": [rules]}]
+        return load([*rows, {"input": [{"role": role, "content": "Rules"}, HISTORY[1]]}], hold_out=True)
+
+    developer, system = read("developer"), read("system")
+    assert developer.summary["skipped"] == system.summary["skipped"] == {"no_turn": 1}
+    for requests in developer.requests, load(developer.rows, hold_out=True).requests:
+        assert [(r.key, r.conversation, r.split) for r in requests] == [
+            (r.key, r.conversation, r.split) for r in system.requests
+        ]
+        assert [request.messages[-2]["role"] for request in requests] == ["developer"] * 42
 
 
 def test_keys_with_settings_rendered_prompts_and_kept_replies_are_pinned(load, chat):
