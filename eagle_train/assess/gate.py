@@ -3,9 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from eagle_train.formats.config import served_aux_findings
+from eagle_train.formats.config import served_aux_findings, served_rope_findings
 from eagle_train.formats.engines import engine_findings
 from eagle_train.formats.folder import StoredHead
+from eagle_train.formats.vllm_versions import RECENT, Vllm
 from eagle_train.head.spec import HeadSpec
 from eagle_train.records import Finding
 from eagle_train.target.spec import TargetSpec
@@ -18,13 +19,15 @@ def config_findings(
     target: TargetSpec,
     served_context: int | None = None,
     draft_context: int | None = None,
+    vllm: Vllm = RECENT,
 ) -> list[Finding]:
     """A short context is an error where the served one is known."""
-    findings = served_aux_findings(head, spec, target) + [
+    findings = served_aux_findings(head, spec, target) + served_rope_findings(head, spec, vllm)
+    findings += [
         replace(finding, severity="error")
         if finding.code == "context_too_short" and served_context
         else finding
-        for finding in engine_findings(spec, target, served_context)
+        for finding in engine_findings(spec, target, served_context, vllm)
     ]
     if draft_context and draft_context < (needed := served_context or target.context):
         message = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-from eagle_train.errors import EagleTrainError
+from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.head.acceptance import Acceptance
 from eagle_train.progress import log, track
 from eagle_train.records import Finding, Request, Sample, Skip
@@ -52,11 +52,11 @@ def _settled(server: Server) -> Counters:
     return now
 
 
-def _version(server: Server) -> str | None:
+def version_of(server: Server) -> str | None:
     """An upgrade of the engine can change acceptance, so a measurement names it."""
     try:
         return str(server.json("/version", retries=0)["version"])
-    except (Fault, KeyError):
+    except (Fault, KeyError, InputError):
         return None
 
 
@@ -73,7 +73,7 @@ def send_traffic(teacher: ServedTeacher, requests: Sequence[Request]) -> Served:
     ours = sum(len(result.reply) for result in results if isinstance(result, Sample))
     # A reply's last round can run past its end, and each check of the chat template makes one token.
     slack = len(requests) * (len(counters.acceptance.accepted) + 1)
-    return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0), _version(server))
+    return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0), version_of(server))
 
 
 def compare(served: Served, predicted: Acceptance) -> list[Finding]:

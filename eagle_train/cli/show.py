@@ -47,7 +47,18 @@ def _verdict(result: Result) -> dict[str, Any]:
     if "verdict" not in result:
         return {}
     failed = " ".join(check["message"] for check in result["verdict"]["checks"] if not check["passed"])
-    return {"Report": result["report"], "Verdict": f"Do not ship it. {failed}" if failed else "Ship it."}
+    not_run = " ".join(result["verdict"]["not_run"])
+    passed = "Ship it, once the checks that did not run have passed." if not_run else "Ship it."
+    return {
+        "Report": result["report"],
+        "Verdict": f"Do not ship it. {failed}" if failed else passed,
+        "Not run": not_run or None,
+    }
+
+
+def _sampling(result: Result) -> dict[str, Any]:
+    parts = (f"{count:,} at temperature {value}" for value, count in result.get("sampling", {}).items())
+    return {"Sampling": ", ".join(parts) or None}
 
 
 def stage(result: Result) -> str:
@@ -61,13 +72,14 @@ def distill(result: Result) -> str:
         "Checkpoint": "the old head"
         if training["kept_old_head"]
         else f"step {training['best_step']:,} of {training['steps']:,}",
+        **_sampling(result),
         **acceptance(result),
         "Old head": old and f"{old['test']:.3f}",
         "On replay": f"{result['replay_acceptance_length']:.3f}"
         if "replay_acceptance_length" in result
         else None,
         "Old head on replay": f"{old['replay_test']:.3f}" if old and "replay_test" in old else None,
-        "Lossless": runtime["status"] + (f" ({runtime['reason']})" if "reason" in runtime else ""),
+        "Lossless": runtime["status"],
         "Head": result["head"],
         **_verdict(result),
         "Hub": result["hub"]["url"] if "hub" in result else None,
@@ -96,6 +108,7 @@ def evaluation(result: Result) -> str:
         "By reply position": buckets("by_reply_position"),
         "Replies": f"{result['replies']:,}; {result['replies_cut']:,} cut by the token limit",
         "Skipped requests": counts(result["skipped"]),
+        **_sampling(result),
     }
     return sections(table(rows | _server(result) | _verdict(result)), findings(result))
 
@@ -130,8 +143,11 @@ def verification(result: Result) -> str:
     rows = acceptance(result) | _server(result) if "server" in result else {}
     if "runtime" in result:
         rows["Lossless"] = result["runtime"]["status"]
+    clean = (
+        "No errors." if result["complete"] else "Not every check could run. Those that did found no error."
+    )
     return sections(
-        table(rows), findings(result), "No errors." if result["ok"] else "Do not serve this head as it is."
+        table(rows), findings(result), clean if result["ok"] else "Do not serve this head as it is."
     )
 
 

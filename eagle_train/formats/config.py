@@ -7,6 +7,7 @@ from typing import Any, Literal
 from eagle_train.errors import HeadError, InputError
 from eagle_train.files import check_version
 from eagle_train.formats import aux_ids, flat, speculators
+from eagle_train.formats.vllm_versions import LAST_ON_TRANSFORMERS_4, Vllm
 from eagle_train.head.spec import HeadSpec
 from eagle_train.records import Finding
 from eagle_train.target.repository import Repository
@@ -82,6 +83,19 @@ def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:
             "Use distinct layers in that range (head.aux_layers), or a head that was made for this target.",
             "aux_layers",
         )
+
+
+def served_rope_findings(source: str | Path, spec: HeadSpec, vllm: Vllm) -> list[Finding]:
+    """Where a vLLM that runs on transformers 4 would read another base from this very file."""
+    config = Repository.at(source).json("config.json")
+    theta = config.get("transformer_layer_config", config).get("rope_theta", 10000.0)
+    if theta == spec.rope.rope_theta or vllm.release is None or vllm.release > LAST_ON_TRANSFORMERS_4:
+        return []
+    message = (
+        f"On transformers 4, vLLM {vllm.version} would give this head a rope base of {theta:,.0f}, "
+        f"and it was trained with {spec.rope.rope_theta:,.0f}."
+    )
+    return [Finding("rope_mismatch", "error", message, "`eagle-train export` writes the key that it reads.")]
 
 
 def served_aux_findings(source: str | Path, spec: HeadSpec, target: TargetSpec) -> list[Finding]:

@@ -47,6 +47,8 @@ def write_config(spec: HeadSpec, target_architecture: str) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "max_position_embeddings": spec.max_position_embeddings,
         "rope_parameters": spec.rope.parameters(),
+        # On transformers 4, vLLM puts this one in place of that, and it is 10,000 if it is absent.
+        "rope_theta": spec.rope.rope_theta,
         **{option: getattr(spec, option) for option in NORM_OPTIONS},
         "num_aux_hidden_states": len(spec.aux_layers),
         aux_ids.KEY: list(spec.aux_layers),

@@ -6,6 +6,7 @@ from typing import Any
 
 from eagle_train.errors import InputError
 from eagle_train.formats.config import check_fit, read_head_config
+from eagle_train.formats.vllm_versions import RECENT, Vllm
 from eagle_train.head.rope import RopeSpec, read_rope
 from eagle_train.head.spec import NORM_OPTIONS, GroupedSpec, HeadSpec, LatentSpec
 from eagle_train.head.vocabulary import LARGEST_AUTOMATIC
@@ -55,12 +56,16 @@ def _with_rope(spec: HeadSpec, settings: HeadSettings, target: TargetSpec) -> He
     )
 
 
-def _new(settings: HeadSettings, target: TargetSpec) -> HeadSpec:
+def _new(settings: HeadSettings, target: TargetSpec, vllm: Vllm) -> HeadSpec:
     size = {"auto": min(LARGEST_AUTOMATIC, target.vocab_size), "full": target.vocab_size}
     wanted = settings.draft_vocab_size
     heads, width = _query_heads(target), target.hidden_size
     # A narrow `intermediate_size` is one expert's.
     dense = target.intermediate_size if target.intermediate_size >= 2 * width else 4 * width
+    # A vLLM that lacks the other two norms gets the one that it has, which also tames huge states.
+    norms = dict.fromkeys(("fc_norm", "norm_output"), vllm.has_extra_norms)
+    norms["norm_before_fc"] = not vllm.has_extra_norms and settings.attention != "mla"
+    norms |= {name: value for name in NORM_OPTIONS if (value := getattr(settings, name)) is not None}
     spec = HeadSpec(
         hidden_size=width,
         intermediate_size=settings.intermediate_size or dense,
@@ -75,10 +80,7 @@ def _new(settings: HeadSettings, target: TargetSpec) -> HeadSpec:
         rms_norm_eps=target.rms_norm_eps,
         num_hidden_layers=settings.layers or 1,
         sliding_window=settings.sliding_window,
-        norm_before_residual=bool(settings.norm_before_residual),
-        norm_before_fc=bool(settings.norm_before_fc),
-        fc_norm=settings.fc_norm is not False,
-        norm_output=settings.norm_output is not False,
+        **norms,
     )
     if spec.latent and spec.norm_before_fc:
         raise InputError("Neither engine's MLA head has norm_before_fc", "Use head.fc_norm in its place.")
@@ -107,12 +109,12 @@ def _continued(old: HeadSpec, settings: HeadSettings, target: TargetSpec) -> Hea
     return spec if settings.rope is None else _with_rope(spec, settings, target)
 
 
-def design_head(settings: HeadSettings, target: TargetSpec) -> HeadSpec:
+def design_head(settings: HeadSettings, target: TargetSpec, vllm: Vllm = RECENT) -> HeadSpec:
     """An automatic vocabulary stands at its largest, until the replies are known."""
     spec = (
         _continued(read_head_config(settings.init, target).spec, settings, target)
         if settings.init
-        else _new(settings, target)
+        else _new(settings, target, vllm)
     )
     check_fit(spec, target, "The head")
     return spec

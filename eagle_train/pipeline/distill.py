@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -9,6 +10,7 @@ from eagle_train.assess.report.scripts import script_of
 from eagle_train.errors import InputError
 from eagle_train.hub.upload import check_access
 from eagle_train.pipeline import finish
+from eagle_train.pipeline.briefing import brief
 from eagle_train.pipeline.capacity import refuse_what_cannot_fit
 from eagle_train.pipeline.data import DataStages, data_summary
 from eagle_train.pipeline.fit import schedule_of
@@ -17,6 +19,7 @@ from eagle_train.pipeline.options import Location, Locations, Options, listed
 from eagle_train.pipeline.prepare import prepare
 from eagle_train.pipeline.push import publish
 from eagle_train.pipeline.run import Row, Run, locked
+from eagle_train.pipeline.sampling import temperature_of
 from eagle_train.pipeline.session import Session, settings_of
 from eagle_train.processes import release_memory
 from eagle_train.records import Request
@@ -43,9 +46,10 @@ class _Requests:
     def __call__(self) -> Iterator[Request]:
         return (request for request, _ in self._tagged())
 
-    def rows(self) -> list[Row]:
+    def rows(self, session: Session) -> list[Row]:
+        temperature = partial(temperature_of, recipe=session.recipe, target=session.target)
         return [
-            Row(r.key, r.conversation, r.split, r.weight, replay, r.source, script_of(r))
+            Row(r.key, r.conversation, r.split, r.weight, replay, r.source, script_of(r), temperature(r))
             for r, replay in self._tagged()
         ]
 
@@ -82,12 +86,14 @@ def _run(
         run = stack.enter_context(locked(folder))
         session = Session.open(run, settings, source)
         paths = [part for part in (listed(traffic), listed(replay)) if part]
-        sources = [stack.enter_context(open_traffic(part, settings.traffic, hold_out=True)) for part in paths]
+        opened = partial(open_traffic, settings=settings.traffic, hold_out=True, as_sent=session.as_sent)
+        sources = [stack.enter_context(opened(part)) for part in paths]
         requests = _Requests(sources, session.forgotten)
         inherited = [row for row in source.rows if row.key not in session.forgotten] if source else []
-        rows = session.adopt(requests.rows() if sources else inherited)
+        rows = session.adopt(requests.rows(session) if sources else inherited)
         if rows != run.rows or not (folder / "head").exists():
             wanted = {row.key for row in rows} - session.stored()
+            brief(session, rows, asks=bool(wanted), training=training)
             fresh = (request for request in requests() if request.key in wanted)
             refuse_what_cannot_fit(session, fresh, states=stage != "regenerate", training=training)
         session.begin(rows)
@@ -103,7 +109,8 @@ def _run(
         if not (folder / "head").exists():
             if not run.training_began:
                 prepare(session)
-                release_memory()
+            session.tensors.release()
+            release_memory()
             if steps := len(schedule_of(run, session.head)[1]):
                 fit(run)
                 release_memory()

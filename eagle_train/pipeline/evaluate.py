@@ -6,22 +6,25 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from eagle_train.assess.gate import config_findings, weight_findings
-from eagle_train.assess.report.appraisal import DEEPEST, Reply
+from eagle_train.assess.gate import weight_findings
+from eagle_train.assess.report.appraisal import DEEPEST, Reply, appraise
 from eagle_train.assess.report.scripts import script_of
+from eagle_train.assess.report.speedup import draft_cost
 from eagle_train.errors import InputError
 from eagle_train.formats.folder import read_head
+from eagle_train.formats.vllm_versions import Vllm
 from eagle_train.pipeline import splits
+from eagle_train.pipeline.engine import serving_vllm
 from eagle_train.pipeline.evaluation import Evaluation, open_source
 from eagle_train.pipeline.options import Location, Locations, Options, listed
-from eagle_train.pipeline.reporting import write_report
+from eagle_train.pipeline.reporting import judged, write_report
+from eagle_train.pipeline.sampling import announce, mix, sampling_findings, temperature_of
 from eagle_train.progress import log
 from eagle_train.records import Request
-from eagle_train.target.repository import Repository
 from eagle_train.traffic import open_traffic
 
-Labels = dict[str, tuple[str, str, str]]
-"""Each request's conversation, source and script."""
+Labels = dict[str, tuple[str, str, str, float | None]]
+"""Each request's conversation, source, script and temperature."""
 
 
 def _page(report: Location) -> Path:
@@ -34,19 +37,14 @@ def _page(report: Location) -> Path:
 
 
 def _with_report(
-    page: Path, head: Location, evaluation: Evaluation, labels: Labels, result: dict[str, Any]
+    page: Path, head: Location, evaluation: Evaluation, labels: Labels, result: dict[str, Any], vllm: Vllm
 ) -> dict[str, Any]:
-    if not evaluation.scores:
-        log.warning("Without states nothing was scored, so no report is written.")
-        return result
-    stored, tensors = evaluation.stored, evaluation.tensors
-    checked = config_findings(head, stored.config.spec, tensors.spec) + weight_findings(stored, tensors)
-    result = result | {
-        "head": str(Repository.at(head)),
-        "findings": [*map(asdict, checked), *result["findings"]],
-    }
-    replies = [Reply(s, evaluation.tokens[s.key].tolist(), *labels[s.key]) for s in evaluation.scores]
-    return write_report(page, result, replies, evaluation.recipe, tensors.spec, stored.config.spec)
+    stored, tensors, recipe = evaluation.stored, evaluation.tensors, evaluation.recipe
+    spec, target = stored.config.spec, tensors.spec
+    replies = [Reply(s, evaluation.tokens[s.key].tolist(), *labels[s.key][:3]) for s in evaluation.scores]
+    result = result | appraise(replies, result["k"], draft_cost(spec, target))
+    result["findings"] = [*map(asdict, weight_findings(stored, tensors)), *result["findings"]]
+    return write_report(page, judged(result, head, recipe, target, spec, vllm), replies, recipe, target)
 
 
 def evaluate(
@@ -71,14 +69,29 @@ def evaluate(
         requests: Iterable[Request] = ()
         if source and not listed(traffic):
             keys = splits.keys(source, "test")
-            labels = {row.key: (row.conversation, row.source, row.script) for row in source.rows}
+            labels = {
+                row.key: (row.conversation, row.source, row.script, row.temperature) for row in source.rows
+            }
         else:
-            found = evaluation.enter_context(open_traffic(listed(traffic), settings.traffic, hold_out=False))
-            labels = {r.key: (r.conversation, r.source, script_of(r)) for r in found.requests()}
+            as_sent = bool(source and source.ignores_served_sampling)
+            found = evaluation.enter_context(
+                open_traffic(listed(traffic), settings.traffic, hold_out=False, as_sent=as_sent)
+            )
+            labels = {
+                r.key: (r.conversation, r.source, script_of(r), temperature_of(r, settings, tensors.spec))
+                for r in found.requests()
+            }
             keys, requests = list(labels), found.requests()
+        announce(labels[key][3] for key in keys)
         if teacher := evaluation.serving_teacher():
             result = evaluation.against_server(teacher, [replace(r, logged_reply=None) for r in requests])
         else:
             features = evaluation.features(evaluation.material(keys, requests, source), len(keys))
             result = evaluation.measure(features, settings.eval.k)
-        return _with_report(page, head, evaluation, labels, result) if page else result
+        result["sampling"] = mix(labels[key][3] for key in evaluation.tokens or keys)
+        if page and evaluation.scores:
+            return _with_report(page, head, evaluation, labels, result, serving_vllm(settings, source))
+        if page:
+            log.warning("Without states nothing was scored, so no report is written.")
+        result["findings"] += map(asdict, sampling_findings(settings, tensors.spec))
+        return result

@@ -9,16 +9,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from eagle_train.assess import serving
 from eagle_train.assess.figures import acceptance_findings, figures
+from eagle_train.assess.scorer import Scorer
 from eagle_train.errors import InputError
 from eagle_train.formats.folder import StoredHead
 from eagle_train.pipeline.options import Location, Locations, Options, target_of
 from eagle_train.pipeline.run import Run
-from eagle_train.pipeline.session import fingerprints, settings_of
+from eagle_train.pipeline.session import fingerprints, sampled_target, settings_of
+from eagle_train.processes import release_memory
 from eagle_train.progress import track
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Finding, Request, Sample, Skip
@@ -27,7 +28,7 @@ from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.interface import Teacher
 from eagle_train.teacher.served.teacher import NoStates, ServedTeacher
-from eagle_train.training.scoring import Scored, score, total
+from eagle_train.training.scoring import Scored, total
 
 
 class Evaluation(ExitStack):
@@ -47,15 +48,16 @@ class Evaluation(ExitStack):
         self.scores: list[Scored] = []
         self.tokens: dict[str, Tensor] = {}
         self.recipe, self.tensors, self.stored = recipe, tensors, stored
-        # A launched vLLM wants its GPUs empty.
-        on_gpu = torch.cuda.is_available() and (recipe.server.urls or not recipe.server.launch)
-        self.head = stored.build(tensors).to("cuda" if on_gpu else "cpu")
+        self.scorer = Scorer(stored.build(tensors), recipe.compute)
         self.skipped: Counter[str] = Counter()
         self.cut = 0
         self.no_states: NoStates | None = None
 
     @cached_property
     def teacher(self) -> Teacher:
+        # A launched vLLM wants its GPUs empty.
+        self.scorer.leave_the_gpu()
+        release_memory()
         scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
         opened = partial(open_teacher, self.recipe, self.tensors, self.layers, scratch)
         try:
@@ -112,7 +114,7 @@ class Evaluation(ExitStack):
         return InputError(f"There is nothing to score: {reason}", "Check the traffic, and --max-tokens.")
 
     def measure(self, features: Iterable[Features], k: int) -> dict[str, Any]:
-        self.scores = scores = score(self.head, features, max(k, self.depth))
+        self.scores = scores = self.scorer.score(features, max(k, self.depth))
         if not scores:
             raise self.nothing_to_score()
         found = acceptance_findings(scores, k, self.stored.config.trained_context)
@@ -158,5 +160,5 @@ def open_source(
     if source:
         wanted = fingerprints(settings, ())["replies"]
         source.check(source.state["stages"]["replies"], wanted, "Use that value, or leave out --from.")
-    target = (source and source.target(settings)) or target_of(settings)
+    target = sampled_target(settings, (source and source.target(settings)) or target_of(settings), source)
     return source, settings, source.tensors(target) if source else read_tensors(target)

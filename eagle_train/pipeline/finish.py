@@ -4,18 +4,21 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from eagle_train.assess.figures import acceptance_findings, figures
-from eagle_train.assess.gate import config_findings, weight_findings
+from eagle_train.assess.gate import weight_findings
 from eagle_train.assess.lossless import check_lossless
-from eagle_train.assess.report.appraisal import DEEPEST, Reply
-from eagle_train.errors import EagleTrainError, InputError, failure_of
+from eagle_train.assess.report.appraisal import DEEPEST, Reply, appraise
+from eagle_train.assess.report.speedup import draft_cost
+from eagle_train.errors import EagleTrainError, failure_of
 from eagle_train.files import read_versioned, write_json
+from eagle_train.formats.config import read_head_config
 from eagle_train.formats.folder import StoredHead, read_head
 from eagle_train.head.vocabulary import coverage
 from eagle_train.pipeline import splits
 from eagle_train.pipeline.data import data_summary
 from eagle_train.pipeline.prepare import GROW_BELOW_COVERAGE, acceptance_length, measure
-from eagle_train.pipeline.reporting import write_report
+from eagle_train.pipeline.reporting import judged, write_report
 from eagle_train.pipeline.run import RUN_VERSION
+from eagle_train.pipeline.sampling import mix
 from eagle_train.pipeline.session import Session
 from eagle_train.records import Finding
 from eagle_train.target.model import TargetModel
@@ -24,6 +27,16 @@ from eagle_train.training.tracking import read_metrics
 
 REPORT_VERSION = 1
 RUNTIME_PROMPTS = 3
+MEASURED = {
+    "not_lossless",
+    "wrong_target",
+    "embedding",
+    "low_acceptance",
+    "long_context",
+    "vocab_coverage",
+    "no_gain",
+}
+"""The findings that come of weights or replies. The others follow from the configs."""
 
 
 def export_best(session: Session, steps: int) -> None:
@@ -59,14 +72,8 @@ def _run_the_runtime(session: Session, head: StoredHead) -> tuple[dict[str, Any]
     try:
         model = TargetModel(session.target, session.recipe.target, head.config.spec.aux_layers)
         return check_lossless(model, head.build(session.tensors), prompts, session.recipe.eval.k)
-    except InputError as error:
-        return {"status": "not run", "reason": error.cause}, []
     except Exception as error:  # The head is finished, and its report must not depend on the target's code.
-        reason = failure_of(error).cause
-        finding = Finding(
-            "not_run", "warning", f"The lossless check could not run: {reason}.", "Run `verify`."
-        )
-        return {"status": "not run", "reason": reason}, [finding]
+        return {"status": "not run", "reason": failure_of(error).cause.rstrip(".")}, []
 
 
 def training_summary(session: Session) -> dict[str, Any]:
@@ -83,7 +90,7 @@ def training_summary(session: Session) -> dict[str, Any]:
     }
 
 
-def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
+def _measured(session: Session, traffic: dict[str, Any] | None) -> tuple[dict[str, Any], list[Reply]]:
     """Every figure and every check is of the exported files, read back."""
     run, k, folder = session.run, session.recipe.eval.k, session.run.folder / "head"
     head, training = read_head(folder, session.tensors), training_summary(session)
@@ -92,9 +99,7 @@ def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
         head.draft_ids, splits.token_counts(run, splits.items(run, "test"), session.target.vocab_size)
     )
     runtime, findings = _run_the_runtime(session, head)
-    findings += config_findings(folder, head.config.spec, session.target) + weight_findings(
-        head, session.tensors
-    )
+    findings += weight_findings(head, session.tensors)
     findings += acceptance_findings(scores, k, head.config.trained_context)
     if covered < GROW_BELOW_COVERAGE:
         fix = "Give more traffic, raise head.draft_vocab_size, or with --init set head.grow_vocab=true."
@@ -114,7 +119,6 @@ def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
     result = {
         "version": REPORT_VERSION,
         **figures(scores, k),
-        "head": str(folder),
         "aux_layers": list(head.config.spec.aux_layers),
         "draft_vocab_size": len(head.draft_ids),
         "vocab_coverage": covered,
@@ -132,15 +136,28 @@ def _write_report(session: Session, traffic: dict[str, Any] | None) -> None:
         Reply(s, run.tokens(s.key).tolist(), (row := rows[s.key]).conversation, row.source, row.script)
         for s in scores
     ]
-    old = run.start()["old_rounds"]
-    page = run.folder / "report.html"
-    result = write_report(page, result, replies, session.recipe, session.target, head.config.spec, old)
-    write_json(run.folder / "report.json", result)
+    cost = draft_cost(head.config.spec, session.target)
+    return result | appraise(replies, k, cost, run.start()["old_rounds"]), replies
 
 
 def current_report(session: Session, traffic: dict[str, Any] | None) -> dict[str, Any]:
-    """It is written again only if the page should show more or fewer replies."""
-    path = session.run.folder / "report.json"
-    if not path.exists() or read_versioned(path, REPORT_VERSION)["samples"] != session.recipe.eval.samples:
-        _write_report(session, traffic)
+    """The head is measured once, and judged at every call: the engine that will serve it may have changed."""
+    run, recipe, target = session.run, session.recipe, session.target
+    path, head = run.folder / "report.json", run.folder / "head"
+    spec = read_head_config(head, target).spec
+
+    def judge(result: dict[str, Any]) -> dict[str, Any]:
+        answered = (row for row in run.rows if row.key in run.journal and row.key not in run.skipped)
+        own = [finding for finding in result["findings"] if finding["code"] in MEASURED]
+        result = result | {"findings": own, "sampling": mix(row.temperature for row in answered)}
+        return judged(result, head, recipe, target, spec, session.vllm)
+
+    stored = read_versioned(path, REPORT_VERSION) if path.exists() else None
+    replies: list[Reply] = []
+    if stored and stored["samples"] == recipe.eval.samples and (result := judge(stored)) == stored:
+        return stored
+    if stored is None or recipe.eval.samples or stored["samples"]:  # The page's replies are not stored.
+        measured, replies = _measured(session, traffic)
+        result = judge(measured)
+    write_json(path, write_report(run.folder / "report.html", result, replies, recipe, target))
     return read_versioned(path, REPORT_VERSION)

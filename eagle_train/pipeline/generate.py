@@ -12,6 +12,7 @@ from eagle_train.records import Request, Skip
 from eagle_train.runtime.drafts import Rule
 from eagle_train.runtime.speculate import Drafting, Generation, speculate
 from eagle_train.target.model import TargetModel
+from eagle_train.target.sampling import greedy_defaults
 from eagle_train.target.tensors import read_tensors
 from eagle_train.target.tokenizer import GrowingText, Tokenizer
 from eagle_train.teacher.jobs import Job, Planner
@@ -59,7 +60,8 @@ def generate(
     tensors = read_tensors(target)
     stored = read_head(head, tensors)
     tokenizer = Tokenizer(target, settings.target.trust_remote_code)
-    planner = Planner(tokenizer, settings.generate, target, target.context)
+    defaults = replace(target, sampling=greedy_defaults(target.generation_config))
+    planner = Planner(tokenizer, settings.generate, defaults, target.context)
     made = [_generation(planner, index, text) for index, text in enumerate(prompts)]
     model = TargetModel(target, settings.target, stored.config.spec.aux_layers)
     network = stored.build(tensors).to(model.device, model.dtype)

@@ -102,9 +102,9 @@ def _template_findings(
         yield from templates.check_turns(used, requests)
 
 
-def _requests(stack: ExitStack, recipe: Recipe, traffic: list[str]) -> list[Request]:
+def _requests(stack: ExitStack, recipe: Recipe, traffic: list[str], as_sent: bool) -> list[Request]:
     """The limit counts conversations, and one turn of each is enough."""
-    found = stack.enter_context(open_traffic(traffic, recipe.traffic, hold_out=False))
+    found = stack.enter_context(open_traffic(traffic, recipe.traffic, hold_out=False, as_sent=as_sent))
     switches = recipe.generate.chat_template_kwargs
     last = {request.conversation: request for request in found.requests()}
     return [replace(r, template_kwargs=switches | r.template_kwargs) for r in last.values()]
@@ -152,7 +152,8 @@ def investigate(
     layers = _layers(settings, target, spec)
 
     with Evaluation(settings, tensors, stored, layers) as evaluation:
-        requests = _requests(evaluation, settings, traffic) if traffic else []
+        as_sent = bool(source and source.ignores_served_sampling)
+        requests = _requests(evaluation, settings, traffic, as_sent) if traffic else []
         keys = [r.key for r in requests] or (
             splits.keys(source, "test")[: settings.traffic.limit] if source else []
         )
@@ -174,7 +175,7 @@ def investigate(
         log.info("Trying other layers, rope settings and shifts.")
         result, causes = find_causes(
             Evidence(
-                Bench(evaluation.head, evaluation.layers, settings.eval.k),
+                Bench(evaluation.scorer, evaluation.layers, settings.eval.k),
                 target,
                 traffic=own,
                 reference=[sample for sample in held if sample.key.startswith("reference-")],

@@ -17,14 +17,17 @@ from eagle_train.head.spec import HeadSpec
 from eagle_train.head.vocabulary import STEP
 from eagle_train.pipeline import capacity, estimate
 from eagle_train.pipeline.design import design_head
+from eagle_train.pipeline.engine import serving_vllm
 from eagle_train.pipeline.launch import rank_count
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
+from eagle_train.pipeline.session import sampled_target
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Request, Sample
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tensors import read_tensors
 from eagle_train.teacher.choose import open_teacher
+from eagle_train.teacher.command_checks import command_findings
 from eagle_train.teacher.commands import extraction_command, serve_command, shell_line
 from eagle_train.traffic import open_traffic
 
@@ -79,8 +82,9 @@ def plan(
     Replies are taken to run to their token limit, unless `sample` has the target answer that many requests.
     """
     settings = resolve(recipe, options)
-    target, folder = target_of(settings), Path(out).expanduser().resolve()
-    designed = spec = design_head(settings.head, target)
+    target, folder = sampled_target(settings, target_of(settings)), Path(out).expanduser().resolve()
+    vllm = serving_vllm(settings)
+    designed = spec = design_head(settings.head, target, vllm)
     workload, ranks = None, rank_count(settings)
     if listed(traffic):
         workload, spec = _size_up(listed(traffic), max(sample, 0), settings, target, spec)
@@ -101,17 +105,22 @@ def plan(
         estimates |= {key: getattr(workload, key) for key in ("requests", "prompt_tokens", "reply_tokens")}
         estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
-        engine_findings(spec, target)
+        engine_findings(spec, target, vllm=vllm)
+        + command_findings(settings, target)
         + capacity.disk_findings(disk, folder)
         + capacity.memory_findings(settings, spec, workload)
     )
     return {
         "head_config": HeadConfig.for_target(designed, target).as_json(),
         "aux_layers": list(spec.aux_layers),
+        "vllm_version": vllm.version,
         "estimates": estimates,
         "extraction_command": shell_line(
             *extraction_command(settings, target, spec.aux_layers, "/dev/shm/eagle-train-states")
         ),
         "serve_command": serve_command(settings, target, Repository(str(folder / "head"))),
-        "findings": [asdict(finding) for finding in findings],
+        # Nothing has failed yet, so `plan` only warns.
+        "findings": [
+            asdict(replace(f, severity="warning") if f.severity == "error" else f) for f in findings
+        ],
     }

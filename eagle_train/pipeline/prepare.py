@@ -3,9 +3,9 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from eagle_train.assess.scorer import Scorer
 from eagle_train.errors import InputError
 from eagle_train.files import write_json
 from eagle_train.formats.config import HeadConfig
@@ -20,7 +20,7 @@ from eagle_train.progress import log
 from eagle_train.records import Split
 from eagle_train.training.method import Method, method_for
 from eagle_train.training.schedule import Item, epoch_tokens
-from eagle_train.training.scoring import Scored, score, total
+from eagle_train.training.scoring import Scored, total
 from eagle_train.training.start import fitted, grown_output_layer, new_weights
 
 GROW_BELOW_COVERAGE = 0.98
@@ -32,10 +32,9 @@ ROWS_AN_INPUT = 8
 def measure(
     session: Session, stored: StoredHead, split: Split, *, replay: bool = False, depth: int = 0
 ) -> list[Scored]:
-    head = stored.build(session.tensors).to("cuda" if torch.cuda.is_available() else "cpu")
+    scorer = Scorer(stored.build(session.tensors), session.recipe.compute)
     with RunStates(session.run, session.tensors) as states:
-        return score(
-            head,
+        return scorer.score(
             states.read(splits.keys(session.run, split, replay=replay)),
             max(depth, session.recipe.eval.k),
         )

@@ -36,7 +36,7 @@ def publish(
     dry_run: bool = False,
 ) -> dict[str, Any]:
     """`findings` are those of the head's verification."""
-    if error := next((finding for finding in findings if finding["severity"] == "error"), None):
+    if error := next((f for f in findings if f["severity"] == "error" and f["code"] != "not_run"), None):
         raise EagleTrainError(
             f"The head fails `verify`, so it is not pushed. {error['message']}", error["fix"]
         )
@@ -81,6 +81,7 @@ def push(
         inherited = run.recipe.flat("target") | {
             f"server.{key}": getattr(run.recipe.server, key) for key in ("args", "env")
         }
+        inherited["server.vllm_version"] = run.state.get("vllm_version")
         options["settings"] = inherited | dict(options.get("settings") or {})
     if resolve(recipe, options).target.model is None:
         options["target"] = read_head_config(head, None).target

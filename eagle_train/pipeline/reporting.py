@@ -1,19 +1,24 @@
 """What `distill` and `eval --report` add to their figures, and the page that they write."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eagle_train.assess.report.appraisal import Reply, appraise, decide
+from eagle_train.assess.gate import config_findings
+from eagle_train.assess.report.appraisal import Reply, decide
 from eagle_train.assess.report.page import Coloured, coloured, write_page
-from eagle_train.assess.report.speedup import draft_cost
 from eagle_train.errors import InputError
+from eagle_train.formats.vllm_versions import Vllm
 from eagle_train.head.spec import HeadSpec
+from eagle_train.pipeline.options import Location
+from eagle_train.pipeline.sampling import sampling_findings
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tokenizer import Tokenizer
+from eagle_train.teacher.command_checks import command_findings
 from eagle_train.teacher.commands import serve_command, sglang_command
 
 
@@ -30,25 +35,27 @@ def _samples(recipe: Recipe, target: TargetSpec, replies: Sequence[Reply], k: in
     ]
 
 
-def write_report(
-    page: Path,
-    result: dict[str, Any],
-    replies: Sequence[Reply],
-    recipe: Recipe,
-    target: TargetSpec,
-    spec: HeadSpec,
-    old: Mapping[str, list[int]] | None = None,
+def judged(
+    result: Mapping[str, Any], head: Location, recipe: Recipe, target: TargetSpec, spec: HeadSpec, vllm: Vllm
 ) -> dict[str, Any]:
-    """`result` has the head's name, its figures and the findings. Returns it with the appraisal added."""
-    k, head = result["k"], Repository.at(result["head"])
-    recipe = recipe.changed(eval={"k": k})
-    result = result | appraise(replies, k, draft_cost(spec, target), old)
-    result |= {
+    """An appraisal with all that follows from the configs: their findings, the verdict and the serve commands."""
+    recipe, name = recipe.changed(eval={"k": result["k"]}), Repository.at(head)
+    findings = config_findings(head, spec, target, vllm=vllm)
+    findings += command_findings(recipe, target, extraction=False) + sampling_findings(recipe, target)
+    result = {**result, "head": str(name), "findings": [*map(asdict, findings), *result["findings"]]}
+    return result | {
         "verdict": decide(result),
         "target": str(target.repository),
-        "serve_command": serve_command(recipe, target, head),
-        "sglang_command": sglang_command(recipe, target, head, spec.sliding_window),
-        "report": str(page),
+        "vllm_version": vllm.version,
+        "serve_command": serve_command(recipe, target, name),
+        "sglang_command": sglang_command(recipe, target, name, spec.sliding_window, spec.latent),
     }
-    write_page(page, result, _samples(recipe, target, replies, k))
+
+
+def write_report(
+    page: Path, result: dict[str, Any], replies: Sequence[Reply], recipe: Recipe, target: TargetSpec
+) -> dict[str, Any]:
+    """`replies` are needed only for `eval.samples`."""
+    result = result | {"report": str(page)}
+    write_page(page, result, _samples(recipe, target, replies, result["k"]))
     return result

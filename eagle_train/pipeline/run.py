@@ -16,7 +16,7 @@ from eagle_train.errors import InputError
 from eagle_train.files import PARTIAL, atomic, link_or_copy, read_json, read_versioned, remove, write_json
 from eagle_train.recipe.load import load_recipe
 from eagle_train.recipe.model import Recipe
-from eagle_train.records import Split
+from eagle_train.records import Sampling, Split
 from eagle_train.store.features import FeatureStore
 from eagle_train.store.journal import Journal
 from eagle_train.target.repository import Repository
@@ -24,7 +24,7 @@ from eagle_train.target.spec import TargetSpec, parse_target
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
 RUN_VERSION = 1
-START_VERSION = 2
+INDEX_VERSION = START_VERSION = 2
 UNSET_IN_VERSION_1 = {"train.epochs": 3, "train.weight_decay": 0.0}
 """What these keys mean, when unset, to a run whose `start.json` is of version 1."""
 TRAINING_OUTPUTS = (
@@ -51,6 +51,8 @@ class Row:
     replay: bool
     source: str = field(compare=False)
     script: str = field(compare=False)
+    temperature: float | None = field(default=None, compare=False)
+    """None where the logged reply is kept, and in an index of version 1."""
 
 
 def held_out_first(rows: list[Row]) -> list[Row]:
@@ -65,10 +67,13 @@ class Run:
         self.rows: list[Row] = []
         self.skipped: dict[str, dict[str, Any]] = {}
         """Requests that gave no sample or no states, by key: the `reason`, and whether it is `permanent`."""
+        self.sampling: Sampling | None = None
+        """The server's defaults when the first reply was made. None if a release that recorded none made it."""
         if self.exists:
             self.state = read_versioned(folder / "run.json", RUN_VERSION)
         if (folder / "index.json").exists():
-            index = read_versioned(folder / "index.json", RUN_VERSION)
+            index = read_versioned(folder / "index.json", INDEX_VERSION)
+            self.sampling = Sampling(**index["sampling"]) if index.get("sampling") else None
             self.rows, self.skipped = [Row(**row) for row in index["rows"]], index["skipped"]
 
     @classmethod
@@ -107,6 +112,15 @@ class Run:
     @cached_property
     def store(self) -> FeatureStore:
         return FeatureStore(self.folder / "features")
+
+    @property
+    def has_replies(self) -> bool:
+        return (self.folder / "replies.jsonl").exists()
+
+    @property
+    def ignores_served_sampling(self) -> bool:
+        """Its requests' keys are digests of their bodies' own sampling, without what an engine logged beside them."""
+        return self.has_replies and self.sampling is None
 
     @property
     def training_began(self) -> bool:
@@ -151,11 +165,8 @@ class Run:
     def save(self) -> None:
         write_json(self.folder / "run.json", self.state)
         rows = [asdict(row) for row in self.rows]
-        write_json(
-            self.folder / "index.json",
-            {"version": RUN_VERSION, "rows": rows, "skipped": self.skipped},
-            indent=None,
-        )
+        index = {"rows": rows, "skipped": self.skipped, "sampling": self.sampling and self.sampling.given()}
+        write_json(self.folder / "index.json", {"version": INDEX_VERSION, **index}, indent=None)
 
     def check(self, made_with: Mapping[str, Any], now: Mapping[str, Any], fix: str) -> None:
         """Refuse other settings. A key that an earlier release did not record is no difference."""

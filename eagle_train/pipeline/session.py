@@ -1,18 +1,22 @@
 """Open a run for a recipe: check that its stored work matches, and take over another run's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from eagle_train.errors import InputError
+from eagle_train.formats.vllm_versions import Vllm
 from eagle_train.head.spec import HeadSpec
 from eagle_train.pipeline.design import design_head
+from eagle_train.pipeline.engine import serving_vllm
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.pipeline.run import Row, Run, held_out_first
+from eagle_train.pipeline.sampling import as_served
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
+from eagle_train.target.sampling import greedy_defaults
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
@@ -37,6 +41,13 @@ def settings_of(recipe: Location | None, options: Options, source: Run | None, t
     return _pinned(resolve(recipe, options, base), source)
 
 
+def sampled_target(recipe: Recipe, target: TargetSpec, run: Run | None = None) -> TargetSpec:
+    """With the server's sampling defaults, or with those of the replies that `run` has."""
+    if run and run.has_replies:
+        return replace(target, sampling=run.sampling or greedy_defaults(target.generation_config))
+    return replace(target, sampling=as_served(recipe, target))
+
+
 def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[str, Any]]:
     """For each stage, the settings that decide its output. The rest may change between attempts."""
     target = {"target.model": recipe.target.model, "target.hf_overrides": recipe.target.hf_overrides}
@@ -58,12 +69,18 @@ class Session:
     head: HeadSpec
     source: Run | None
     """The run named by `--from`."""
+    vllm: Vllm
+    """The one that will serve the head."""
+    as_sent: bool
+    """The replies so far are of a release that ignored the sampling which an engine logged."""
 
     @classmethod
     def open(cls, run: Run, recipe: Recipe, source: Run | None) -> "Session":
         """Changes nothing on disk."""
         target = run.target(recipe) or (source and source.target(recipe)) or target_of(recipe)
-        session = cls(run, recipe, target, design_head(recipe.head, target), source)
+        first, vllm = run if run.has_replies else source, serving_vllm(recipe, run, source)
+        target, as_sent = sampled_target(recipe, target, first), bool(first and first.ignores_served_sampling)
+        session = cls(run, recipe, target, design_head(recipe.head, target, vllm), source, vllm, as_sent)
         wanted, stages = session.fingerprints, run.state["stages"]
         reuse = f"Use that value, or a new --out with --from {run.folder} to reuse its"
         if len(run.journal):
@@ -81,6 +98,11 @@ class Session:
             source.check(
                 source.state["stages"]["replies"], wanted["replies"], "Use that value, or leave out --from."
             )
+            if source.has_replies and sampled_target(recipe, target, source).sampling != target.sampling:
+                raise InputError(
+                    f"{source.folder} and {run.folder} began with different sampling defaults",
+                    "Leave out --from.",
+                )
         return session
 
     @property
@@ -106,6 +128,8 @@ class Session:
                 f"{run.folder} was trained on requests that this traffic lacks",
                 f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",
             )
+        temperatures = {row.key: row.temperature for row in rows}
+        run.rows = [replace(row, temperature=temperatures[row.key]) for row in run.rows]
         if set(rows) == set(run.rows):
             return run.rows
         if not (run.folder / "head").exists():
@@ -138,7 +162,8 @@ class Session:
             )
         if not len(run.journal):
             run.skipped = {}
-        run.rows = rows
+        run.rows, run.sampling = rows, None if self.as_sent else self.target.sampling
+        run.state["vllm_version"] = self.vllm.version
         run.state |= {"recipe": self.recipe.model_dump(mode="json"), "forgotten": sorted(self.forgotten)}
         if not run.exists:
             run.save()

@@ -9,12 +9,13 @@ from eagle_train.assess.lossless import check_lossless, lossless_findings
 from eagle_train.errors import HeadError, InputError
 from eagle_train.formats.config import read_head_config
 from eagle_train.formats.folder import StoredHead, read_head
+from eagle_train.pipeline.engine import serving_vllm
 from eagle_train.pipeline.evaluation import Evaluation
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.recipe.load import shipped
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Finding, Request, Sampling
-from eagle_train.target.model import TargetModel
+from eagle_train.target.model import LoadFailed, TargetModel
 from eagle_train.target.tensors import TargetTensors, read_tensors, wrong_tokens
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.jobs import Job, Planner
@@ -37,8 +38,9 @@ def _in_this_process(
             raise InputError("None of the requests can be used", "Give other traffic.")
         model = TargetModel(target, recipe.target, stored.config.spec.aux_layers)
     except InputError as error:
+        message = f"Lossless generation was not checked. {error.cause}."
         finding = Finding(
-            "not_run", "info", f"Lossless generation was not checked. {error.cause}.", "Pass --server."
+            "not_run", "error" if isinstance(error, LoadFailed) else "warning", message, "Pass --server."
         )
         return {"runtime": {"status": "not run", "reason": error.cause}}, [finding]
     runtime, findings = check_lossless(model, stored.build(tensors), prompts[:RUNTIME_PROMPTS], recipe.eval.k)
@@ -79,7 +81,7 @@ def _on_the_server(
     ]
     if not verdicts:
         findings.append(
-            Finding("not_run", "info", "Without the final states, the served tokens were not checked.")
+            Finding("not_run", "warning", "Without the final states, the served tokens were not checked.")
         )
     return result | {"max_model_len": context}, findings + lossless_findings(
         verdicts, "Try vLLM without the head, and report it to vLLM."
@@ -96,7 +98,10 @@ def verify(
     recipe: Location | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Any]:
-    """Check a head's config, then its weights, then generation. `ok` is false if any finding is an error."""
+    """Check a head's config, then its weights, then generation.
+
+    `ok` is false if any finding is an error, and `complete` is false if a check could not run.
+    """
     settings = resolve(recipe, options, under=DEFAULTS)
     target = target_of(settings)
     result: dict[str, Any] = {}
@@ -112,7 +117,7 @@ def verify(
             with open_traffic(
                 listed(traffic) or [str(shipped("data"))], settings.traffic, hold_out=False
             ) as found:
-                greedy = Sampling(temperature=0.0, repetition_penalty=1.0)
+                greedy = Sampling(0.0, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
                 requests = [
                     replace(request, sampling=greedy, logged_reply=None) for request in found.requests()
                 ]
@@ -124,8 +129,10 @@ def verify(
         findings.append(Finding(error.code, "error", f"{error.cause}.", error.fix))
     if spec:
         served_context = max_model_len or result.get("max_model_len")
-        findings = config_findings(head, spec, target, served_context, draft_max_model_len) + findings
+        vllm = serving_vllm(settings)
+        findings = config_findings(head, spec, target, served_context, draft_max_model_len, vllm) + findings
     return result | {
         "ok": all(f.severity != "error" for f in findings),
+        "complete": all(f.code != "not_run" for f in findings),
         "findings": [asdict(f) for f in findings],
     }

@@ -28,7 +28,7 @@ class TargetSettings(Section):
 
 class GenerateSettings(Section):
     temperature: float | None = Field(None, ge=0)
-    """For requests that set none (`--temperature`). Unset, it follows the target's generation config."""
+    """For requests that set none (`--temperature`). Unset, it is vLLM's: the generation config's, else 1."""
     top_p: float | None = Field(None, gt=0, le=1)
     """As `temperature`."""
     top_k: int | None = Field(None, ge=0)
@@ -67,6 +67,14 @@ class ServerSettings(Section):
     """More vLLM flags, for a launched server and for the printed commands."""
     env: dict[str, str] = {}
     """More environment variables, for the same."""
+    vllm_version: str | None = Field(None, pattern=r"^v?\d+\.\d+[\w.+-]*$")
+    """The vLLM that will serve the head, such as `0.19`. By default the oldest `--server`'s, else a recent one."""
+
+    @field_validator("vllm_version", mode="before")
+    @classmethod
+    def _as_typed(cls, version: Any) -> Any:
+        """YAML reads 0.20 as the number 0.2."""
+        return f"{version:.2f}" if isinstance(version, float) else version
 
 
 class StoreSettings(Section):
@@ -105,11 +113,11 @@ class HeadSettings(Section):
     norm_before_residual: bool | None = None
     """Off by default."""
     norm_before_fc: bool | None = None
-    """Off by default."""
+    """Off by default, except in a Llama-style head for a vLLM before 0.22."""
     fc_norm: bool | None = None
-    """On by default."""
+    """On by default, except for a vLLM before 0.22."""
     norm_output: bool | None = None
-    """On by default."""
+    """As `fc_norm`."""
 
     @field_validator("aux_layers")
     @classmethod

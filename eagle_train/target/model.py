@@ -24,10 +24,15 @@ from eagle_train.target.weights import Checkpoint
 
 PREFILL_CHUNK = 512
 USE_A_SERVER = "Serve it with vLLM, and pass --server."
+LOADING_FAULTS = OSError, ValueError, KeyError, ImportError, RuntimeError
 
 
 class TargetUnavailable(InputError):
     """The target cannot run in this process."""
+
+
+class LoadFailed(TargetUnavailable):
+    """It should have: transformers has its class, and it fits."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +81,20 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: f
         )
     if len(Checkpoint(repository)) < spec.num_hidden_layers * 2 + 2:
         raise TargetUnavailable(f"The checkpoint of {repository} does not hold its layers", USE_A_SERVER)
-    model, info = loader.from_pretrained(
-        repository.name,
-        config=config,
-        dtype=dtype,
-        device_map=device,
-        output_loading_info=True,
-        use_kernels=False,  # On a GPU, transformers would fetch code from the Hub and run it.
-        **source,
-    )
+    try:
+        model, info = loader.from_pretrained(
+            repository.name,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            use_kernels=False,  # On a GPU, transformers would fetch code from the Hub and run it.
+            **source,
+        )
+    except LOADING_FAULTS as error:
+        raise LoadFailed(
+            f"transformers cannot load {repository}: {first_line(error)}", USE_A_SERVER
+        ) from error
     if missing := sorted(
         name for name in info["missing_keys"] if "vis" not in name and "projector" not in name
     ):
@@ -108,7 +118,7 @@ class TargetModel:
         device = "cpu" if settings.device == "auto" and not torch.cuda.is_available() else settings.device
         try:
             self.model = _load(spec, settings, device, most_bytes)
-        except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
+        except LOADING_FAULTS as error:
             raise TargetUnavailable(
                 f"transformers cannot load {spec.repository}: {first_line(error)}", USE_A_SERVER
             ) from error

@@ -33,7 +33,7 @@ def server_defaults(generation: Mapping[str, Any], args: Sequence[str] = ()) -> 
 
 
 def greedy_defaults(generation: Mapping[str, Any]) -> Sampling:
-    """Greedy, unless the config asks for sampling. Runs that record no defaults began with these."""
+    """Greedy, unless the config asks for sampling. `generate` has these, and so had runs that record none."""
     samples = generation.get("do_sample", "temperature" in generation)
     return Sampling(
         temperature=generation.get("temperature", 1.0) if samples else 0.0,

@@ -37,6 +37,11 @@ class Job:
     seed: int
 
 
+def settled(request: Request, settings: GenerateSettings, target: TargetSpec) -> Sampling:
+    """The request's own settings, else the recipe's, else the server's."""
+    return request.sampling.over(settings.sampling().over(target.sampling))
+
+
 @dataclass(frozen=True)
 class Planner:
     renderer: Renderer
@@ -57,8 +62,8 @@ class Planner:
                 return self._logged(request, request.logged_reply, prompt, switches)
         except TemplateError:
             return Skip(request.key, "the chat template refuses the conversation")
-        sampling = request.sampling.over(self.settings.sampling().over(self.target.sampling))
-        wanted = request.sampling.max_tokens or self.settings.max_tokens
+        sampling = settled(request, self.settings, self.target)
+        wanted = sampling.max_tokens or self.settings.max_tokens
         seed = (
             sampling.seed
             if sampling.seed is not None

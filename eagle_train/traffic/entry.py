@@ -38,6 +38,8 @@ class Entry:
     rendered: str | list[int] | None = None
     """The prompt as logged after templating. `messages` is then only our reading of it, to fold by."""
     rendered_reply: str | None = None
+    served: Row | None = None
+    """The sampling that the engine logged beside the request, with its own defaults filled in."""
 
     def turns(self) -> list[int]:
         """For each point at which the assistant is due to speak, the number of messages before it."""

@@ -16,6 +16,7 @@ from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, reason_for
 from eagle_train.traffic.formats.mapped import Mapped
 from eagle_train.traffic.index import Index, Indexer
 from eagle_train.traffic.messages import pair_calls
+from eagle_train.traffic.parameters import read_sampling
 from eagle_train.traffic.redact import redact
 from eagle_train.traffic.skips import PLACES_KEPT, Skips, Unusable
 from eagle_train.traffic.spool import Spool
@@ -25,8 +26,8 @@ _LAYOUTS_REMEMBERED = 4096
 
 
 class Reading:
-    def __init__(self, spool: Spool, settings: TrafficSettings) -> None:
-        self.spool = spool
+    def __init__(self, spool: Spool, settings: TrafficSettings, as_sent: bool = False) -> None:
+        self.spool, self._as_sent = spool, as_sent
         self.skips = Skips()
         self.formats: Counter[str] = Counter()
         self.files = 0
@@ -38,6 +39,9 @@ class Reading:
 
     def add(self, entry: Entry, place: Place, format_name: str) -> None:
         pair_calls(entry.messages)
+        if entry.served and not self._as_sent:
+            entry.sampling = read_sampling(entry.sampling | read_sampling(entry.served))
+        entry.served = None
         if self._redact:
             redact(entry)
         self._indexer.add(entry, place)

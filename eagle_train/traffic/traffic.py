@@ -143,15 +143,18 @@ def _nothing_usable(paths: Sequence[str], details: dict[str, dict[str, Any]]) ->
 
 
 @contextmanager
-def open_traffic(paths: Sequence[str], settings: TrafficSettings, *, hold_out: bool) -> Iterator[Traffic]:
+def open_traffic(
+    paths: Sequence[str], settings: TrafficSettings, *, hold_out: bool, as_sent: bool = False
+) -> Iterator[Traffic]:
     """Read files, folders, globs, `-` for standard input, and `hf:OWNER/NAME` for Hub datasets.
 
-    With `hold_out`, some conversations go to the validation and test splits.
+    With `hold_out`, some conversations go to the validation and test splits. With `as_sent`, a request whose body is
+    logged has only the sampling that the body gives, not the engine's.
     """
     if not paths:
         raise InputError("No traffic was given", "Pass a log file or a folder with --traffic.")
     with closing(Spool()) as spool:
-        reading = Reading(spool, settings)
+        reading = Reading(spool, settings, as_sent)
         try:
             index = reading.read(paths)
         except (OSError, sqlite3.OperationalError) as error:

@@ -27,6 +27,8 @@ class Scored:
     runs: list[int]
     """After each reply token, how many drafts in a row would be right, up to the depth that was scored."""
     first_drafts: list[int]
+    agreed: int = 0
+    """How many first drafts are the target's top token. Unlike `runs`, that does not depend on the sampling."""
 
     def rounds(self, k: int) -> list[int]:
         """The drafts accepted in each round."""
@@ -37,7 +39,7 @@ def total(scores: Iterable[Scored], k: int) -> Acceptance:
     return Acceptance.of((count for scored in scores for count in scored.rounds(k)), k)
 
 
-def _batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
+def batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
     batch: list[Features] = []
     for sample in samples:
         if len(sample.tokens) - sample.prompt_length < 2:
@@ -56,7 +58,7 @@ def score(
 ) -> list[Scored]:
     """Replies of one token have no rounds, and are left out."""
     device, scores = head.fc.weight.device, []
-    for members in _batches(samples):
+    for members in batches(samples):
         batch = pack(members, device)
         states = unroll(head, batch, k, kernel).flatten(0, 1)
         rows = [
@@ -65,10 +67,11 @@ def score(
         labels = torch.stack([batch.labels.roll(-step) for step in range(k)])
         drafts = head.draft_ids[torch.cat(rows)].view(k, -1)
         runs = ((drafts == labels) & has_label(batch, k)).long().cumprod(0).sum(0)
-        by_sample = (x.cpu().split(batch.lengths) for x in (runs, drafts[0]))
+        agrees = drafts[0] == batch.top_ids[:, 0]
+        by_sample = (x.cpu().split(batch.lengths) for x in (runs, drafts[0], agrees))
         prompts = {member.key: member.prompt_length for member in members}
         scores += [
-            Scored(key, prompts[key], run.tolist(), first.tolist())
-            for key, run, first in zip(batch.keys, *by_sample, strict=True)
+            Scored(key, prompts[key], run.tolist(), first.tolist(), int(agreed.sum()))
+            for key, run, first, agreed in zip(batch.keys, *by_sample, strict=True)
         ]
     return scores

@@ -7,6 +7,7 @@ from eagle_train.assess.diagnosis.trial import Trial
 from eagle_train.assess.diagnosis.vocabulary import ceiling
 from eagle_train.assess.figures import LOW_FIRST_DRAFT
 from eagle_train.records import Finding
+from eagle_train.training.scoring import total
 
 BEHIND = 0.75
 GOOD_RATE = 0.7
@@ -66,5 +67,13 @@ def mismatches(evidence: Evidence, now: Trial, reference: Trial | None) -> Itera
             f"The head has not learned this traffic: {now.first:.0%} of first drafts are right on it{beside}."
         )
         yield Finding("domain_shift", "warning", message, f"Train on it: {evidence.retrain}")
+    elif (accepted := total(now.scores, 1).figures()["per_position"][0]) < min(
+        LOW_FIRST_DRAFT, BEHIND * now.first
+    ):
+        message = (
+            f"{now.first:.0%} of first drafts are the target's top token, and only {accepted:.0%} are accepted: "
+            "the replies are sampled, and often take another."
+        )
+        yield Finding("sampling", "warning", message, "Lower the temperature if you can, and use a small k.")
     if covered < POOR_COVERAGE and not binding:
         yield vocabulary

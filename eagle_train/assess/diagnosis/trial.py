@@ -7,10 +7,11 @@ from functools import cached_property
 import torch
 
 from eagle_train.assess.intervals import gain_interval
-from eagle_train.head.network import Head, outline
+from eagle_train.assess.scorer import Scorer
+from eagle_train.head.network import Head
 from eagle_train.head.rope import RopeSpec
 from eagle_train.records import Features
-from eagle_train.training.scoring import Scored, score, total
+from eagle_train.training.scoring import Scored, total
 
 SURE = 0.998
 """High, as many changes are tried."""
@@ -36,9 +37,8 @@ class Trial:
 
     @cached_property
     def first(self) -> float:
-        """The share of positions at which the first draft is right."""
-        runs = [run for scored in self.scores for run in scored.runs]
-        return sum(run > 0 for run in runs) / max(len(runs), 1)
+        """The share of positions at which the first draft is the target's top token."""
+        return sum(s.agreed for s in self.scores) / max(sum(len(s.runs) for s in self.scores), 1)
 
     def beats(self, other: "Trial", by: float) -> bool:
         """Surely, and by at least this share of the length."""
@@ -50,22 +50,18 @@ class Trial:
 
 @dataclass(frozen=True)
 class Bench:
-    head: Head
+    scorer: Scorer
     layers: tuple[int, ...]
     """Those that the samples' states have."""
     k: int
 
     @property
+    def head(self) -> Head:
+        return self.scorer.head
+
+    @property
     def as_given(self) -> Wiring:
         return Wiring(self.head.spec.aux_layers, self.head.spec.rope)
-
-    def _rewired(self, rope: RopeSpec) -> Head:
-        if rope == self.head.spec.rope:
-            return self.head
-        head = outline(replace(self.head.spec, rope=rope))
-        head.load_state_dict(self.head.state_dict(), assign=True)
-        head.embedding, head.draft_ids = self.head.embedding, self.head.draft_ids
-        return head
 
     def _fed(self, samples: Sequence[Features], wiring: Wiring) -> Iterator[Features]:
         columns = [self.layers.index(layer) for layer in wiring.aux_layers]
@@ -78,6 +74,5 @@ class Bench:
             yield replace(sample, aux=(aux[rows] if wiring.shift else aux,))
 
     def run(self, samples: Sequence[Features], wiring: Wiring, k: int | None = None) -> Trial:
-        return Trial(
-            wiring, score(self._rewired(wiring.rope), self._fed(samples, wiring), k or self.k), k or self.k
-        )
+        k = k or self.k
+        return Trial(wiring, self.scorer.score(self._fed(samples, wiring), k, wiring.rope), k)

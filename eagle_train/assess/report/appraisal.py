@@ -72,25 +72,33 @@ def appraise(
 
 
 def _speed_check(result: Mapping[str, Any]) -> tuple[bool, str]:
+    """At the k that was measured, which is also that of the serve commands."""
+    k, hint = result["k"], ""
     if timed := [row for row in result.get("speed", []) if "speedup" in row]:
         best = max(timed, key=lambda row: row["speedup"])
         speedup, where = best["speedup"], f"The best measured speed-up, at concurrency {best['concurrency']},"
     else:
-        speedup = result["by_k"][result["best_k"] - 1]["expected_speedup"]
-        where = f"The estimated speed-up at low load, with k = {result['best_k']},"
+        speedup, best = (result["by_k"][each - 1]["expected_speedup"] for each in (k, result["best_k"]))
+        where = f"The estimated speed-up at low load, with k = {k},"
+        if best >= WORTHWHILE_SPEEDUP:
+            hint = f" With k = {result['best_k']} it is {best:.2f}×: `eval -k {result['best_k']} --report` judges that."
     enough = speedup >= WORTHWHILE_SPEEDUP
-    return enough, f"{where} is {speedup:.2f}×" + ("." if enough else f", under {WORTHWHILE_SPEEDUP}×.")
+    return enough, f"{where} is {speedup:.2f}×" + ("." if enough else f", under {WORTHWHILE_SPEEDUP}×.{hint}")
+
+
+def _not_run(result: Mapping[str, Any]) -> list[str]:
+    missing = [f"{f['message']} {f['fix']}".strip() for f in result["findings"] if f["code"] == "not_run"]
+    if (runtime := result.get("runtime", {"reason": "`verify` runs this check"})).get("reason"):
+        missing.append(f"Lossless generation was not checked: {runtime['reason']}.")
+    return missing
 
 
 def decide(result: Mapping[str, Any]) -> dict[str, Any]:
-    """From an appraisal, its findings and any measured speed. Every check must pass."""
+    """From an appraisal, its findings and any measured speed. Every check that ran must pass."""
     errors = [finding["code"] for finding in result["findings"] if finding["severity"] == "error"]
-    checks = [
-        (
-            not errors,
-            f"The checks found errors: {', '.join(errors)}." if errors else "No check found an error.",
-        )
-    ]
+    not_run = _not_run(result)
+    clean = f"No check{' that ran' * bool(not_run)} found an error."
+    checks = [(not errors, f"The checks found errors: {', '.join(errors)}." if errors else clean)]
     checks.append(_speed_check(result))
     for name, other in result["comparison"].items():
         if name != "head":
@@ -109,4 +117,5 @@ def decide(result: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "ship": all(passed for passed, _ in checks),
         "checks": [{"passed": passed, "message": message} for passed, message in checks],
+        "not_run": not_run,
     }

@@ -102,6 +102,7 @@ class SGLang(Reader):
             if any(scores):
                 at = scores.index(max(scores))
                 entry = self._waiting[at][0]
+                entry.served = request.get("sampling_params")
                 if reply:
                     entry.messages.append(read_reply(reply))
                     entry.rendered_reply = reply if entry.rendered else None

@@ -41,6 +41,16 @@ def _reply(flight: _Flight) -> str | None:
     return None if not text or text.startswith("[tool_calls: ") else str(text)
 
 
+def _parameters(flight: _Flight) -> str:
+    """Older releases log the prompt on the line that has the parameters."""
+    params = flight.params or ""
+    return params[older.end() :] if (older := _PROMPT.match(params)) else params
+
+
+def _settings(flight: _Flight) -> Row:
+    return {name: literal(value) for name, value in reversed(_PARAMETER.findall(_parameters(flight)))}
+
+
 def _from_body(flight: _Flight, logged: str) -> Entry:
     try:
         body: Row = parse(logged)
@@ -50,20 +60,19 @@ def _from_body(flight: _Flight, logged: str) -> Entry:
         raise Unusable("not_chat")
     if body.get("previous_response_id"):
         raise Unusable("missing_history")
-    return from_body(body, _reply(flight))
+    entry = from_body(body, _reply(flight))
+    entry.served = _settings(flight)
+    return entry
 
 
 def _from_prompt(flight: _Flight) -> Entry:
-    """Older releases log the prompt on the line that has the parameters."""
-    logged, params = flight.details or flight.params or "", flight.params or ""
+    logged = flight.details or flight.params or ""
     if UNDECODABLE in logged:
         raise Unusable("not_utf8")
     text = _PROMPT.match(logged)
     if flight.details and not text:
         raise Unusable("malformed")
-    if older := _PROMPT.match(params):
-        params = params[older.end() :]
-    if "PoolingParams(" in params:
+    if "PoolingParams(" in _parameters(flight):
         raise Unusable("not_chat")
     prompt = literal(text[1]) if text else None
     if not prompt and (ids := _TOKEN_IDS.search(logged)):
@@ -72,8 +81,7 @@ def _from_prompt(flight: _Flight) -> Entry:
         raise Unusable("vllm_no_text")
     if isinstance(prompt, str) and is_cut(prompt):
         raise Unusable("vllm_cut")
-    settings = {name: literal(value) for name, value in reversed(_PARAMETER.findall(params))}
-    return with_settings(from_rendered(prompt, _reply(flight)), settings)
+    return with_settings(from_rendered(prompt, _reply(flight)), _settings(flight))
 
 
 class Vllm(Reader):

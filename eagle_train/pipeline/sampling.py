@@ -1,0 +1,49 @@
+"""How requests are sampled: the mix of temperatures, and where a run's own defaults are not the server's."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import fields
+
+from eagle_train.progress import log
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import Finding, Request, Sampling
+from eagle_train.target.sampling import server_defaults
+from eagle_train.target.spec import TargetSpec
+from eagle_train.teacher.jobs import settled
+
+
+def as_served(recipe: Recipe, target: TargetSpec) -> Sampling:
+    """The defaults of a server with the recipe's flags."""
+    config = target.config | target.config.get("text_config", {})
+    return server_defaults(target.generation_config or config, recipe.server.args)
+
+
+def temperature_of(request: Request, recipe: Recipe, target: TargetSpec) -> float | None:
+    """None where the logged reply is kept."""
+    return None if request.logged_reply else settled(request, recipe.generate, target).temperature
+
+
+def mix(temperatures: Iterable[float | None]) -> dict[str, int]:
+    counts = Counter(float(temperature) for temperature in temperatures if temperature is not None)
+    return {str(temperature): count for temperature, count in sorted(counts.items())}
+
+
+def announce(temperatures: Iterable[float | None]) -> None:
+    if counts := mix(temperatures):
+        parts = (f"{count:,} at temperature {temperature}" for temperature, count in counts.items())
+        log.info("Requests to sample: %s.", ", ".join(parts))
+
+
+def sampling_findings(recipe: Recipe, target: TargetSpec) -> list[Finding]:
+    """`target` has the defaults with which a run began."""
+    used, served = (recipe.generate.sampling().over(x) for x in (target.sampling, as_served(recipe, target)))
+    names = (field.name for field in fields(Sampling))
+    if (name := next((name for name in names if getattr(used, name) != getattr(served, name)), None)) is None:
+        return []
+    ours, theirs = ("none" if (value := getattr(x, name)) is None else value for x in (used, served))
+    message = (
+        f"This run began with {ours} for the {name} of requests that set none, and vLLM gives them {theirs}. "
+        "Its figures may not hold in production."
+    )
+    fix = "Measure with `eval HEAD --target MODEL --traffic PATH`, or start a new run without --from."
+    return [Finding("sampling_mismatch", "warning", message, fix)]
