@@ -1,5 +1,6 @@
 """Whether a run fits this machine. `plan` warns; `distill` refuses."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,6 +15,8 @@ from eagle_train.head.vocabulary import STEP
 from eagle_train.pipeline import estimate
 from eagle_train.pipeline.launch import launched, rank_count
 from eagle_train.pipeline.session import Session
+from eagle_train.processes import release_memory
+from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding, Request
 
@@ -35,18 +38,28 @@ def disk_findings(needed: int, folder: Path) -> list[Finding]:
     ]
 
 
+def _free_on_the_gpus(ranks: int) -> tuple[int, int]:
+    """The least that is free on a GPU that this node's ranks take, and that GPU's size."""
+    release_memory()
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if launched() else ranks
+    return min(torch.cuda.mem_get_info(index) for index in range(min(here, torch.cuda.device_count())))
+
+
 def memory_findings(recipe: Recipe, spec: HeadSpec, workload: estimate.Workload | None) -> list[Finding]:
     on_gpu, ranks = torch.cuda.is_available(), rank_count(recipe)
     needed = estimate.memory_bytes(recipe, spec, workload, ranks, on_gpu)
     if on_gpu:
-        have = torch.cuda.get_device_properties(0).total_memory
+        have, size = _free_on_the_gpus(ranks)
     else:
-        have = psutil.virtual_memory().total // (1 if launched() else ranks)
+        have = size = psutil.virtual_memory().total // (1 if launched() else ranks)
     if needed <= have:
         return []
-    message = f"Training needs about {needed / 1e9:,.1f} GB on each of {ranks} ranks, which have {have / 1e9:,.1f} GB."
+    message = f"Training needs about {needed / 1e9:,.1f} GB on each of {ranks} ranks, which have {size / 1e9:,.1f} GB"
     fix = "Use more GPUs, set compute.offload_optimizer, or lower compute.micro_batch_tokens or head.draft_vocab_size."
-    return [Finding("does_not_fit", "warning", message, fix)]
+    if needed <= size:
+        message += f", but another program, such as a vLLM server, leaves only {have / 1e9:,.1f} GB free"
+        fix = "Choose other GPUs with CUDA_VISIBLE_DEVICES. Or run `capture` first, stop that program, and run this."
+    return [Finding("does_not_fit", "warning", f"{message}.", fix)]
 
 
 def refuse_what_cannot_fit(
@@ -59,8 +72,11 @@ def refuse_what_cannot_fit(
         spec = replace(spec, draft_vocab_size=min(spec.draft_vocab_size, STEP))
     needed = estimate.data_bytes(recipe, workload, spec, run.store.size()) * states
     needed += estimate.weights_bytes(recipe, spec, session.target) * (training and not run.training_began)
-    findings = disk_findings(needed, run.folder) + (
-        memory_findings(recipe, spec, workload) if training else []
-    )
+    findings = disk_findings(needed, run.folder)
+    if training:
+        findings += memory_findings(recipe, spec, replace(workload, longest_reply=0))
     if findings:
         raise InputError(findings[0].message, findings[0].fix)
+    for finding in memory_findings(recipe, spec, workload) if training else ():
+        tokens = f"{workload.longest_reply:,}"
+        log.warning("A reply of %s tokens would not fit. %s Lower --max-tokens. %s", tokens, finding.message, finding.fix)

@@ -65,6 +65,7 @@ class Engine:
         while not last:
             batch, scale, last = next(batches)
             loss, count = self._accumulate(batch, scale, last=last)
+            del batch  # Or the loader would hold one more on the device.
             losses.append(loss * scale)
             counts.append(count * (scale > 0))
         return torch.stack(losses).sum(), torch.stack(counts).sum(0), self._update()

@@ -10,6 +10,7 @@ from eagle_train.files import read_json
 from eagle_train.progress import log
 from eagle_train.recipe.model import ComputeSettings
 
+BUCKET = 50_000_000
 OWNED_BY_THE_RECIPE = (
     "optimizer",
     "scheduler",
@@ -58,7 +59,7 @@ def zero_config(max_grad_norm: float, compute: ComputeSettings, *, bfloat16: boo
         "bf16": {"enabled": bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
-        "zero_optimization": {"stage": compute.zero_stage or 2, "reduce_bucket_size": 50_000_000},
+        "zero_optimization": {"stage": compute.zero_stage or 2, "reduce_bucket_size": BUCKET},
         # It would wait for the device before every micro-batch.
         "timers": {"throughput": {"enabled": False}},
         "zero_allow_untested_optimizer": True,
