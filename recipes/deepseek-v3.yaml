@@ -1,4 +1,4 @@
-# DeepSeek-V3, with an MLA head.
+# DeepSeek-V3, with an MLA head, on 8 H200s.
 extends: large-target
 target:
   model: deepseek-ai/DeepSeek-V3

@@ -1,7 +1,8 @@
-# GLM-5.1. vLLM cannot emit its final state, so the teacher is its top 20 log-probabilities.
+# GLM-5.1 in FP8, on 8 H200s. vLLM cannot emit its final state, so the teacher is its top 20 log-probabilities.
 extends: large-target
 target:
   model: zai-org/GLM-5.1-FP8
 server:
-  args: [--tensor-parallel-size, "8", --enable-auto-tool-choice, --tool-call-parser, glm47,
-         --reasoning-parser, glm45]
+  # Under tensor parallelism alone, vLLM emits partial sums for this model's states.
+  args: [--tensor-parallel-size, "4", --data-parallel-size, "2", --enable-expert-parallel,
+         --enable-auto-tool-choice, --tool-call-parser, glm47, --reasoning-parser, glm45]

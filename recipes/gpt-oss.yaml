@@ -1,4 +1,4 @@
-# gpt-oss-120b. For gpt-oss-20b, pass --target.
+# gpt-oss-120b, on 1 H200. For gpt-oss-20b, pass --target.
 extends: large-target
 target:
   model: openai/gpt-oss-120b

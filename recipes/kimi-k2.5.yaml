@@ -1,4 +1,4 @@
-# Kimi-K2.5, with a Llama-style head.
+# Kimi-K2.5, with a Llama-style head, on 8 H200s.
 extends: large-target
 target:
   model: moonshotai/Kimi-K2.5

@@ -1,4 +1,4 @@
-# Kimi-Linear. The target has no rope, so the head gets a plain one.
+# Kimi-Linear, on 4 H100s. The target has no rope, so the head gets a plain one.
 extends: large-target
 target:
   model: moonshotai/Kimi-Linear-48B-A3B-Instruct

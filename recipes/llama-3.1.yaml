@@ -1,4 +1,4 @@
-# Llama-3.1-8B-Instruct, which is gated: set HF_TOKEN. For other sizes, pass --target.
+# Llama-3.1-8B-Instruct, on 1 H100. It is gated: set HF_TOKEN. For other sizes, pass --target.
 extends: large-target
 target:
   model: meta-llama/Llama-3.1-8B-Instruct

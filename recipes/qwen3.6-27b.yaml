@@ -1,4 +1,4 @@
-# Qwen3.6-27B. For Qwen3.5 and the quantized checkpoints, pass --target.
+# Qwen3.6-27B, on 1 H200. For Qwen3.5 and the quantized checkpoints, pass --target.
 extends: large-target
 target:
   model: Qwen/Qwen3.6-27B

@@ -1,4 +1,4 @@
-# Qwen3-8B. For the other dense sizes, pass --target.
+# Qwen3-8B, on 1 H100. For the other dense sizes, pass --target.
 extends: large-target
 target:
   model: Qwen/Qwen3-8B

@@ -11,15 +11,16 @@ from huggingface_hub import ModelCardData
 from eagle_train.formats.config import HeadConfig
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
-from eagle_train.target.spec import TargetSpec
+from eagle_train.target.spec import STREAM_VARIABLE, TargetSpec
 from eagle_train.teacher.commands import serve_command, sglang_command
+from eagle_train.teacher.layout import Layout
 
 TAGS = ["eagle3", "speculative-decoding", "draft-model", "vllm", "sglang", "eagle-train"]
 NAMES_THE_TARGET = "target", "name_or_path"
-SAFE_FLAGS = "--tensor-parallel-size", "--tool-call-parser", "--reasoning-parser"
+SAFE_FLAGS = "--tool-call-parser", "--reasoning-parser"
 SAFE_SWITCHES = "--trust-remote-code", "--enable-auto-tool-choice", "--language-model-only"
-SAFE_VARIABLES = ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM",)
-"""A recipe's other vLLM flags and variables can hold paths and keys."""
+SAFE_VARIABLES = (STREAM_VARIABLE,)
+"""Beside these and the parallel sizes, a recipe's vLLM flags and variables can hold paths and keys."""
 
 
 def without_paths(value: Any, base_model: str, key: str = "") -> Any:
@@ -37,7 +38,7 @@ def without_paths(value: Any, base_model: str, key: str = "") -> Any:
 
 def _public(recipe: Recipe, k: int) -> Recipe:
     given = recipe.server.args
-    args = [
+    args = Layout.of(given).words() + [
         word
         for at, word in enumerate(given)
         if word.partition("=")[0] in SAFE_FLAGS + SAFE_SWITCHES or (at and given[at - 1] in SAFE_FLAGS)
@@ -99,6 +100,6 @@ def write_card(
         "With vLLM:",
         f"    {serve_command(recipe, target, repo)}",
         "With SGLang:",
-        f"    {sglang_command(recipe, target, repo, spec.sliding_window)}",
+        f"    {sglang_command(recipe, target, repo, spec.sliding_window, spec.latent)}",
     ]
     return "\n\n".join(parts) + "\n"

@@ -1,5 +1,6 @@
 """All that we need to know of the target, read from its config without running any of its code."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,8 +16,13 @@ from eagle_train.target.sampling import server_defaults
 
 OFFSET_NORM = "qwen3_5", "qwen3_next", "gemma"
 """Model types, by prefix, whose final norm multiplies by 1 + weight."""
-NO_FINAL_STATE = ("glm_moe_dsa",)
-"""Model types for which vLLM on CUDA cannot extract the state after the last layer."""
+LATE_REDUCTION = "glm_moe_dsa", "deepseek_v32"
+"""Model types for which vLLM on CUDA takes a state as it enters the next layer, before the tensor-parallel ranks'
+parts are summed. So the last layer's is never taken."""
+STREAM_VARIABLE = "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"
+"""With attention residuals, vLLM emits the layers' running sum at 0, and the mixture that is read next at 1."""
+FULL, SLIDING, LINEAR = "full", "sliding", "linear"
+LAYER_TYPES = {"sliding_attention": SLIDING} | dict.fromkeys(("linear_attention", "mamba", "conv"), LINEAR)
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,36 @@ class TargetSpec:
         return float(self.model_type.startswith(OFFSET_NORM))
 
     @property
-    def emits_final_state(self) -> bool:
-        return self.model_type not in NO_FINAL_STATE
+    def _text_config(self) -> dict[str, Any]:
+        outer = hf_overrides.apply(self.config, self.overrides)
+        return dict(outer.get("text_config", outer))
+
+    @property
+    def layer_kinds(self) -> Counter[str]:
+        """How many layers have each kind of cache."""
+        text, layers = self._text_config, self.num_hidden_layers
+        if types := text.get("layer_types"):
+            return Counter(LAYER_TYPES.get(name, FULL) for name in types)
+        linear = len((text.get("linear_attn_config") or {}).get("kda_layers") or ())
+        if interval := text.get("full_attention_interval"):
+            linear = layers - layers // interval
+        return +Counter({FULL: layers - linear, LINEAR: linear})
+
+    @property
+    def reduces_late(self) -> bool:
+        return self.model_type in LATE_REDUCTION
+
+    def stream(self, environment: Mapping[str, str]) -> int | None:
+        """STREAM_VARIABLE in a server with these variables, or None where it plays no part."""
+        if self._text_config.get("attn_res_block_size") is None:
+            return None
+        if (value := environment.get(STREAM_VARIABLE, "0")) not in ("0", "1"):
+            raise InputError(f"{STREAM_VARIABLE} in server.env is {value!r}", 'Set it to "0" or "1".')
+        return int(value)
+
+    def emits_final_state(self, environment: Mapping[str, str]) -> bool:
+        """Whether such a server can extract what the final norm reads."""
+        return not self.reduces_late and self.stream(environment) != 0
 
     @property
     def engine_aux_layers(self) -> tuple[int, ...]:

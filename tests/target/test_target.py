@@ -89,7 +89,7 @@ def test_plan_gives_each_target_its_rope_and_context(families, name, with_recipe
         json.loads(part) for part in shlex.split(result["extraction_command"]) if "extract_hidden" in part
     )
     layers = speculation["draft_model_config"]["hf_config"]["eagle_aux_hidden_state_layer_ids"]
-    assert layers == result["aux_layers"] + [depth] * (not name.startswith("GLM"))
+    assert layers == result["aux_layers"] + [depth] * (not name.startswith(("GLM", "Kimi-K3")))
 
 
 @pytest.mark.parametrize("name", ["Kimi-K3", "Kimi-K2.5", "Qwen3.6-27B"])

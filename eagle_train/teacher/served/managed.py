@@ -14,7 +14,8 @@ from eagle_train.processes import end_with_parent, free_port
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.spec import TargetSpec
-from eagle_train.teacher.commands import extraction_command
+from eagle_train.teacher.command_checks import check_extraction
+from eagle_train.teacher.commands import extraction_command, startable
 from eagle_train.teacher.served.http import Fault, Server
 
 SECONDS_TO_STOP = 30
@@ -58,6 +59,7 @@ def managed_server(
     recipe: Recipe, target: TargetSpec, layers: tuple[int, ...], folder: Path
 ) -> Iterator[str]:
     """Yield the URL of an extraction server on loopback. Its log and its states go into `folder`."""
+    check_extraction(recipe, target)
     port, states, log_file = free_port(), folder / STATES_FOLDER, folder / "vllm.log"
     variables, arguments = extraction_command(recipe, target, layers, states)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
@@ -67,7 +69,7 @@ def managed_server(
         try:
             process = subprocess.Popen(
                 [*arguments, "--host", "127.0.0.1", "--port", str(port)],
-                env=inherited | variables,
+                env=startable(inherited) | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
