@@ -1,8 +1,9 @@
 """A vLLM connector that writes each request's hidden states to a file, a few megabytes at a time.
 
 It runs in the server and needs nothing but vLLM: put this file's folder on the server's PYTHONPATH. Beside the
-stock connector, it never holds a whole request in one tensor, it works on a CPU, and it records the layer ids.
-With `skip_tokens` in a request's `kv_transfer_params`, it leaves out the states of that many leading tokens.
+stock connector, it never holds a whole request in one tensor, it works on a CPU, and it records the layer ids
+and the settings that change the states. With `skip_tokens` in a request's `kv_transfer_params`, it leaves out the
+states of that many leading tokens.
 """
 
 import json
@@ -11,10 +12,12 @@ import struct
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector import (
     ExampleHiddenStatesConnector,
     PendingSave,
@@ -24,12 +27,12 @@ CHUNK_BYTES = 32 << 20
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def _header(cache: torch.Tensor, tokens: int, start: int, layers: list[int]) -> bytes:
+def _header(cache: torch.Tensor, tokens: int, start: int, notes: dict[str, str]) -> bytes:
     """A safetensors header, for data that is then streamed: the ids first, then the states."""
     split, size = 8 * tokens, (tokens - start) * cache[0, :, 0].nbytes
     text = json.dumps(
         {
-            "__metadata__": {"layers": json.dumps(layers), "start": str(start)},
+            "__metadata__": notes | {"start": str(start)},
             "token_ids": {"dtype": "I64", "shape": [tokens], "data_offsets": [0, split]},
             "hidden_states": {
                 "dtype": DTYPES[cache.dtype],
@@ -43,14 +46,19 @@ def _header(cache: torch.Tensor, tokens: int, start: int, layers: list[int]) -> 
 
 
 def write_states(
-    path: str, cache: torch.Tensor, blocks: list[int], token_ids: torch.Tensor, start: int, layers: list[int]
+    path: str,
+    cache: torch.Tensor,
+    blocks: list[int],
+    token_ids: torch.Tensor,
+    start: int,
+    notes: dict[str, str],
 ) -> None:
     """`cache` is [blocks, layers, tokens in a block, width]."""
     tokens, block_size = len(token_ids), cache.shape[2]
     step = max(1, CHUNK_BYTES // cache[0].nbytes)
     # The states give the prompt away, so only the server's user and group may read them.
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "wb") as file:
-        file.write(_header(cache, tokens, start, layers))
+        file.write(_header(cache, tokens, start, notes))
         file.write(token_ids.long().numpy().tobytes())
         for first in range(start // block_size, -(-tokens // block_size), step):
             chunk = cache[blocks[first : first + step]].transpose(1, 2).flatten(0, 1)
@@ -71,6 +79,23 @@ class _SaveFrom(PendingSave):
 
 
 class ChunkedStatesConnector(ExampleHiddenStatesConnector):
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream | None:
+        """One for all requests: torch's allocator keeps freed memory apart for each stream."""
+        return torch.cuda.Stream(self._kv_cache.device) if self._kv_cache.is_cuda else None
+
+    @cached_property
+    def _notes(self) -> dict[str, str]:
+        draft = self._vllm_config.speculative_config.draft_model_config.hf_config
+        parallel = self._vllm_config.parallel_config
+        notes = {
+            "layers": sorted(draft.eagle_aux_hidden_state_layer_ids),
+            "ranks_share_tokens": parallel.tensor_parallel_size > 1
+            and not parallel.use_sequence_parallel_moe,
+            "stream": int(getattr(envs, "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM", 0)),
+        }
+        return {name: json.dumps(value) for name, value in notes.items()}
+
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         outcome = super().request_finished(request, block_ids)
         skip = (request.kv_transfer_params or {}).get("skip_tokens")
@@ -84,18 +109,18 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
         if not self._is_tp_rank_zero:
             return
         cache, lock = self._kv_cache, self._lock_fds.pop(pending.req_id, None)
-        draft = self._vllm_config.speculative_config.draft_model_config.hf_config
-        stream = torch.cuda.Stream(cache.device) if cache.is_cuda else None
+        stream, notes = self._stream, self._notes
         if stream is not None:
             stream.wait_stream(torch.cuda.current_stream(cache.device))
 
         def write() -> None:
             try:
                 Path(pending.filename).parent.mkdir(parents=True, exist_ok=True)
+                if stream is not None:
+                    torch.cuda.set_device(cache.device)  # A new thread starts on device 0.
                 with nullcontext() if stream is None else torch.cuda.stream(stream):
-                    layers = sorted(draft.eagle_aux_hidden_state_layer_ids)
                     write_states(
-                        pending.filename, cache, pending.block_ids, pending.token_ids, pending.start, layers
+                        pending.filename, cache, pending.block_ids, pending.token_ids, pending.start, notes
                     )
             finally:
                 if lock is not None:
