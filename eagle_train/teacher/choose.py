@@ -38,7 +38,7 @@ def open_teacher(
         teacher = ServedTeacher(
             recipe, tensors, aux_layers, [probe(server, tensors.spec) for server in servers], needs
         )
-        log.info(
-            "The preflight passed.%s", "" if needs == "replies" else f" States come from {teacher.mode}."
-        )
+        teacher.checks.tell()
+        if needs != "replies":
+            log.info("States come from %s.", teacher.mode)
         yield teacher

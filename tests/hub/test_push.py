@@ -38,7 +38,7 @@ def test_push_download_verify(hub, run, target, tmp_path):
     (copy / "head/notes.txt").write_text("not the head's own")
     settings = (
         "--set=hub.base_model=acme/base",
-        "--set=server.args=[--api-key, hush, -tp, '8']",
+        "--set=server.args=[--api-key, hush, -tp, '2']",
     )
     result = cli_json("push", copy / "head", "acme/head", *settings)
     repo, report = hub.repos["acme/head"], json.loads((run / "report.json").read_text())
@@ -52,7 +52,7 @@ def test_push_download_verify(hub, run, target, tmp_path):
         "rope_theta",
         "512 tokens",
         "vllm serve acme/base",
-        "--tp-size 8",
+        "--tp-size 2",
     ):
         assert part in card.text
     uploaded = b"".join(repo.files().values())

@@ -27,6 +27,8 @@ class Mock:
         self.fault = lambda text, attempt: None
         """Names the fault for a completion, from its prompt's text and how often that was sent before."""
         self.chat_prefix, self.rows_written = [], 0
+        self.notes, self.chats = {}, []
+        """What else the connector records, and the chat endpoint's requests."""
         self.prompts, self.in_flight, self.most_in_flight, self.most_files = [], 0, 0, 0
         self.lock, self.counting = threading.Lock(), threading.Lock()
 
@@ -86,7 +88,7 @@ class Mock:
     def write(self, path, states, tokens, fault):
         if fault in ("missing", "other-file"):
             return
-        notes = {"layers": json.dumps(self.layers)} if self.record_layers else None
+        notes = {"layers": json.dumps(self.layers)} | self.notes if self.record_layers else None
         save_file({"hidden_states": states.contiguous(), "token_ids": torch.tensor(tokens)}, path, notes)
         path.with_name(f"{path.name}.lock").touch()
         if fault == "truncated":
@@ -104,6 +106,7 @@ class Mock:
         if path in ("/tokenize", "/v1/chat/completions"):
             with self.lock:
                 ids = self.tokenize(body)
+                self.chats += [body] * (path != "/tokenize")
             return (
                 200,
                 {"tokens": ids} if path == "/tokenize" else {"prompt_token_ids": self.chat_prefix + ids},

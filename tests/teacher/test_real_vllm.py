@@ -145,7 +145,8 @@ def three(model, tmp_path):
     """A checkpoint with no tokenizer and no layers."""
     folder = tmp_path / model.name
     folder.mkdir()
-    shutil.copy(model / "config.json", folder)
+    for name in ("config.json", "generation_config.json"):
+        shutil.copy(model / name, folder)
     tensors = load_file(model / "model.safetensors")
     save_file(
         {name: value for name, value in tensors.items() if "layers" not in name}, folder / "model.safetensors"
@@ -173,6 +174,64 @@ def test_our_connector_leaves_out_a_history_that_the_client_has(servers, model, 
     data = eagle_train.capture(server=servers["extraction"], **options)["data"]
     assert len(rows) == 12 and sum(rows) < 0.6 * data["prompt_tokens"]
     assert_equals_transformers(tmp_path / "run", model)
+
+
+def test_any_of_many_stop_strings_ends_a_reply_where_vllm_would(servers, states, model, tmp_path):
+    """vLLM takes four. With only the one that comes first, it gives the reply to expect."""
+
+    def replies(name, stops):
+        rows = [row | {"stop": stop} for row, stop in zip(tiny.conversations(6), stops, strict=True)]
+        options = {"traffic": tiny.write_traffic(tmp_path / f"{name}.jsonl", rows), "out": tmp_path / name}
+        data = eagle_train.capture(target=model, server=servers["extraction"], max_tokens=24, **options)[
+            "data"
+        ]
+        assert data["captured"] == 6
+        journal = {row["key"]: row["reply"] for row in lines(tmp_path / name / "replies.jsonl")}
+        return [
+            journal[row.key] for row in sorted(Run(tmp_path / name).rows, key=lambda row: row.conversation)
+        ]
+
+    tokenizer, whole = tiny.transformers.AutoTokenizer.from_pretrained(model), replies("whole", [None] * 6)
+    texts = [tokenizer.decode(reply, skip_special_tokens=True) for reply in whole]
+    letters = [list(dict.fromkeys(filter(str.isascii, text))) or ["absent"] for text in texts]
+    expected = replies("one", [found[:1] for found in letters])
+    assert (
+        replies("many", [[*found[-1:], *(f"absent {n}" for n in range(4)), found[0]] for found in letters])
+        == expected
+    )
+    assert sum(len(short) < len(long) for short, long in zip(expected, whole, strict=True)) > 3
+    assert_equals_transformers(tmp_path / "many", model)
+    assert not list(states.iterdir())
+
+
+@pytest.mark.parametrize("has_the_role", [False, True])
+def test_developer_messages_are_rendered_as_vllm_renders_them(servers, model, tmp_path, has_the_role):
+    """The server's template lacks the role. One that names it gets such messages as they are."""
+    local = shutil.copytree(model, tmp_path / model.name)
+    (local / "chat_template.jinja").write_text("{# 'developer' #}" * has_the_role + tiny.TEMPLATE)
+    roles = {"d": "developer", "s": "system", "u": "user"}
+    rows = [
+        {
+            "id": order,
+            "messages": [{"role": roles[key], "content": f"{order}{at}"} for at, key in enumerate(order)],
+        }
+        for order in ("du", "sdu", "dudu", "susu")
+    ]
+    options = {"traffic": tiny.write_traffic(tmp_path / "chat.jsonl", rows), "target": local, "max_tokens": 1}
+    eagle_train.regenerate(out=tmp_path / "here", **options)
+    eagle_train.regenerate(out=tmp_path / "served", server=servers["plain"], **options)
+    here, served = (
+        sorted(row["prompt"] for row in lines(tmp_path / run / "replies.jsonl")) for run in ("here", "served")
+    )
+    chat = {"max_tokens": 1, "return_token_ids": True}
+    answers = (httpx.post(f"{servers['plain']}/v1/chat/completions", json=chat | row).json() for row in rows)
+    assert served == sorted(answer["prompt_token_ids"] for answer in answers)
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(local)
+    as_given = [
+        tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True, return_dict=False)
+        for row in rows
+    ]
+    assert here == (sorted(as_given) if has_the_role else served) and sorted(as_given) != served
 
 
 def test_streaming_five_times_the_cap_stays_under_it(servers, states, model, traffic, tmp_path):

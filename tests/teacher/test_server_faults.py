@@ -1,4 +1,6 @@
+import logging
 import re
+import shutil
 import sys
 from contextlib import ExitStack
 
@@ -35,15 +37,14 @@ def serve(target, tmp_path):
 
 @pytest.fixture
 def capture(target, tmp_path):
-    def capture(*mocks, count=10, **settings):
+    def capture(*mocks, count=10, options=None, **settings):
         traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(count))
         settings = {
             f"server.{key}": value for key, value in ({"concurrency": 3, "retries": 2} | settings).items()
         }
         urls = [getattr(mock, "url", mock) for mock in mocks]
-        return eagle_train.capture(
-            target=target, traffic=traffic, out=tmp_path / "run", server=urls, max_tokens=4, settings=settings
-        )["data"]
+        options = {"target": target, "traffic": traffic, "out": tmp_path / "run"} | (options or {})
+        return eagle_train.capture(server=urls, max_tokens=4, settings=settings, **options)["data"]
 
     return capture
 
@@ -134,6 +135,7 @@ def test_the_chat_endpoints_ids_win_over_tokenize(serve, capture, tmp_path, capl
 def test_long_prompts_and_cut_replies_are_counted(serve, capture, tmp_path, caplog):
     data = capture(serve(context=40))
     assert "sampled prompts do not fit" in caplog.text
+    assert "a context of 40 tokens, and the target is served with 512" in caplog.text
     rows = lines(tmp_path / "run/replies.jsonl")
     assert 0 < data["skipped"]["the prompt does not fit the context"] == 10 - len(rows) < 10
     assert data["replies_cut"] == sum(row["reply"][-1] not in tiny.STOP_IDS for row in rows) > 0
@@ -186,6 +188,63 @@ def test_the_preflight_refuses_the_wrong_server_before_any_traffic(serve, captur
             capture(mock)
         assert len(mock.prompts) <= 1
     assert capture(serve(record_layers=False))["captured"] == 10
+
+
+def test_the_preflight_names_the_checks_that_did_not_run(
+    serve, capture, target, tmp_path, caplog, monkeypatch
+):
+    def told(*mocks, **options):
+        caplog.clear()
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        capture(*mocks, count=3, options=options)
+        (record,) = (record for record in caplog.records if "teacher's servers" in record.message)
+        checked, _, missed = record.message.partition("Not checked")
+        assert record.levelname == ("WARNING" if missed else "INFO") and "is served with" not in caplog.text
+        return [
+            [word for word in ("tokenizer", "aux layers", "logits") if word in part]
+            for part in (checked, missed)
+        ]
+
+    caplog.set_level(logging.INFO, "eagle_train")
+    assert told(serve(record_layers=False)) == [["tokenizer", "aux layers", "logits"], []]
+    assert told(serve(extract=False)) == [["tokenizer", "logits"], []]
+    assert told(serve(layers=(2, 4, 5)), serve()) == [["tokenizer", "aux layers"], ["logits"]]
+    monkeypatch.setattr("eagle_train.teacher.served.preflight.QUICK_TO_LOAD", 1)
+    bare = shutil.copytree(target, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert told(serve(record_layers=False), target=bare) == [["logits"], ["tokenizer", "aux layers"]]
+
+
+def test_a_server_whose_settings_change_the_states_is_refused(serve, capture, tmp_path, caplog):
+    mock, variable = serve(), "VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"
+    glm, k3 = {"hf_overrides": {"model_type": "glm_moe_dsa"}}, {"hf_overrides": {"attn_res_block_size": 2}}
+    mock.notes = {"ranks_share_tokens": "true", "stream": "1"}
+    with pytest.raises(InputError, match="partial sums"):
+        capture(mock, options=glm)
+    with pytest.raises(InputError, match=f"{variable}=1, and the head would be served with 0"):
+        capture(mock, options=k3)
+    assert "top-20" not in capture(mock, count=3, options=k3, env={variable: "1"})["capture"]
+    mock.notes = {"stream": "0"}
+    assert "top-20" in capture(mock, count=3, options=k3 | {"out": tmp_path / "sums"})["capture"]
+    capture(mock, count=3, options=glm | {"out": tmp_path / "unknown"})
+    assert "Not checked: the parallel layout" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "sent"), [("gpt_oss", {"high", None}), ("llama", {None})])
+def test_gpt_oss_gets_its_reasoning_effort_at_the_top_level(serve, capture, tmp_path, family, sent):
+    rows = zip(tiny.conversations(3), ("high", "minimal", None), strict=True)
+    traffic = tiny.write_traffic(
+        tmp_path / "efforts.jsonl", [row | {"reasoning_effort": e} for row, e in rows]
+    )
+    capture(mock := serve(), options={"traffic": traffic, "hf_overrides": {"model_type": family}})
+    assert {body.get("reasoning_effort") for body in mock.chats} == sent
+
+
+def test_pipeline_parallelism_is_refused_only_where_the_server_is_launched(serve, capture, tmp_path):
+    with pytest.raises(InputError, match="Put --tensor-parallel-size 2 in its place"):
+        capture(launch=True, command=["no-such-vllm"], args=["-pp", "2"])
+    assert not (tmp_path / "run/vllm.log").exists()
+    odd = ["-pp", "2", "--max-model-len", "long", "-sc", "{"]
+    assert capture(serve(), launch=True, args=odd)["captured"] == 10
 
 
 def test_a_launched_server_that_fails_is_reported_and_leaves_no_process(capture, tmp_path):

@@ -19,6 +19,9 @@ NEUTRAL = {
 }
 """Sent where a job has no value, so that the server's own defaults play no part."""
 IMPOSSIBLE = -9999.0
+INCOMPLETE = "the server's reply is incomplete"
+MOST_STOPS = 4
+"""vLLM refuses a request with more stop strings."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,30 @@ def _sample(job: Job, choice: dict[str, Any], top: int) -> Sample:
     )
 
 
+def _answer(server: Server, body: dict[str, Any]) -> dict[str, Any]:
+    """Of too many stop strings, some are sent. If the reply runs past another, it is asked for again with that
+    one, under the same seed, so that the server itself finds the token at which it ends."""
+    stops = list(body.get("stop", ()))
+    if len(stops) <= MOST_STOPS:
+        return server.json("/v1/completions", body)
+    for _ in range(len(stops)):
+        sent = stops[:MOST_STOPS]
+        answer = server.json("/v1/completions", body | {"stop": sent, "include_stop_str_in_output": True})
+        try:
+            text = answer["choices"][0]["text"]
+            ends = {stop: text.index(stop) + len(stop) for stop in stops if stop in text}
+        except (KeyError, IndexError, TypeError, AttributeError):
+            ends = None
+        if ends is not None and (not ends or min(ends, key=ends.__getitem__) in sent):
+            return answer
+        if states := states_path(answer, server.states_folder):
+            take(states, None)
+        if ends is None:
+            raise Fault(INCOMPLETE)
+        stops.sort(key=lambda stop: ends.get(stop, len(text) + 1))
+    raise Fault("the server's replies keep running past their stop strings")
+
+
 def complete(
     server: Server, job: Job, *, top: int = 0, with_states: bool = False, skip: int = 0, **extra: Any
 ) -> Completion:
@@ -66,11 +93,11 @@ def complete(
         body |= {"logprobs": top, "return_tokens_as_token_ids": True}
     if with_states or skip:
         body["kv_transfer_params"] = {"include_output_tokens": with_states, "skip_tokens": skip}
-    answer = server.json("/v1/completions", body)
-    states = states_path(answer)
+    answer = _answer(server, body)
+    states = states_path(answer, server.states_folder)
     try:
         return Completion(_sample(job, answer["choices"][0], top), states)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError):
         if states:
             take(states, None)
-        raise Fault("the server's reply is incomplete") from None
+        raise Fault(INCOMPLETE) from None

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -44,6 +45,7 @@ class Server:
             )
         self.url, self.settings = str(address), settings
         self.model = ""
+        self.states_folder: Path | None = None
         self.closed = threading.Event()
         key = os.environ.get(API_KEY_VARIABLE)
         self._client = httpx.Client(

@@ -11,8 +11,11 @@ from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Sample
 from eagle_train.target.model import Stream, TargetModel
+from eagle_train.target.spec import STREAM_VARIABLE, TargetSpec
 from eagle_train.target.tensors import TargetTensors, wrong_tokens
 from eagle_train.target.tokenizer import Tokenizer
+from eagle_train.teacher.command_checks import MORE_CONTEXT
+from eagle_train.teacher.commands import given_context
 from eagle_train.teacher.served.probe import PROBE_TEXT, Probed
 
 STATE_MARGIN = 0.1
@@ -21,6 +24,29 @@ MOST_TOO_LONG = 0.75
 QUICK_TO_LOAD = 8 << 30
 SAME_MODEL = "Give --target the very checkpoint that the server loads."
 START_FROM_PLAN = "Start it with the command that `eagle-train plan` prints."
+TOKENIZER, LAYERS, LOGITS = "the tokenizer", "the aux layers", "the rebuilt logits"
+SUMS, STREAM = "the parallel layout", STREAM_VARIABLE
+
+
+class Checks:
+    """Which checks ran. One that failed has raised, and one counts as run only if it ran for every server."""
+
+    def __init__(self) -> None:
+        self._obstacles: dict[str, str | None] = {}
+
+    def ran(self, check: str) -> None:
+        self._obstacles.setdefault(check, None)
+
+    def not_run(self, check: str, obstacle: str) -> None:
+        self._obstacles[check] = obstacle
+
+    def tell(self) -> None:
+        passed = ", ".join(check for check, obstacle in self._obstacles.items() if not obstacle)
+        missed = "; ".join(f"{check} ({obstacle})" for check, obstacle in self._obstacles.items() if obstacle)
+        (log.warning if missed else log.info)(
+            "On the teacher's servers, checked: %s.%s These checks do not show that vLLM can serve the head.",
+            *(passed or "only that they answer", f" Not checked: {missed}." if missed else ""),
+        )
 
 
 @dataclass(frozen=True)
@@ -31,15 +57,16 @@ class Columns:
     final: int | None
 
 
-def check_tokenizers(fleet: Sequence[Probed], recipe: Recipe, tensors: TargetTensors) -> None:
+def check_tokenizers(fleet: Sequence[Probed], recipe: Recipe, tensors: TargetTensors, checks: Checks) -> None:
     spec = tensors.spec
     try:
         expected, whose = (
             Tokenizer(spec, recipe.target.trust_remote_code).encode(PROBE_TEXT),
             str(spec.repository),
         )
+        checks.ran(TOKENIZER)
     except InputError as error:
-        log.info("The server's tokenizer is not compared with the target's. %s.", error.cause)
+        checks.not_run(TOKENIZER, error.cause)
         expected, whose = fleet[0].sample.prompt, fleet[0].server.url
     for probed in fleet:
         if probed.sample.prompt != expected or max(probed.sample.tokens) >= spec.vocab_size:
@@ -57,24 +84,48 @@ def check_top_tokens(url: str, sample: Sample, final: Tensor, tensors: TargetTen
 
 def _compare_with_transformers(
     probed: Probed, states: Tensor, recipe: Recipe, tensors: TargetTensors, layers: tuple[int, ...]
-) -> None:
+) -> bool:
+    """False if the target cannot be loaded quickly."""
     try:
         model = TargetModel(tensors.spec, recipe.target, layers, most_bytes=QUICK_TO_LOAD)
     except InputError:
-        log.warning(
-            "The stock connector does not record its layers, so it is taken on trust that %s extracts %s.",
-            *(probed.server.url, list(layers)),
-        )
-        return
+        return False
     expected = Stream(model).feed(probed.sample.tokens[:-1]).aux.float().cpu().view(states.shape)
     distance = (states - expected).norm(dim=-1) / expected.norm(dim=-1)
     if not (distance.median(0).values <= STATE_MARGIN).all():
         raise InputError(
             f"The states from {probed.server.url} are not those of the layers {list(layers)}", START_FROM_PLAN
         )
+    return True
 
 
-def check_states(probed: Probed, recipe: Recipe, tensors: TargetTensors, layers: tuple[int, ...]) -> Columns:
+def _check_settings(probed: Probed, recipe: Recipe, spec: TargetSpec, checks: Checks) -> None:
+    """Those that change some targets' states, and none of their replies."""
+    assert probed.states is not None
+    url, file, stream = probed.server.url, probed.states, spec.stream(recipe.server.env)
+    if spec.reduces_late and file.ranks_share_tokens:
+        raise InputError(
+            f"{url} emits one tensor-parallel rank's partial sums, in place of this target's states",
+            START_FROM_PLAN,
+        )
+    if stream is not None and file.stream not in (None, stream):
+        raise InputError(
+            f"{url} runs with {STREAM_VARIABLE}={file.stream}, and the head would be served with {stream}",
+            f'{START_FROM_PLAN} Or set that variable to "{file.stream}" in server.env.',
+        )
+    for check, applies, recorded in (
+        (SUMS, spec.reduces_late, file.ranks_share_tokens),
+        (STREAM, stream is not None, file.stream),
+    ):
+        if applies and recorded is None:
+            checks.not_run(check, f"the connector of {url} does not record it")
+        elif applies:
+            checks.ran(check)
+
+
+def check_states(
+    probed: Probed, recipe: Recipe, tensors: TargetTensors, layers: tuple[int, ...], checks: Checks
+) -> Columns:
     assert probed.states is not None
     url, spec, states = probed.server.url, tensors.spec, probed.states.states.float()
     count, last = states.shape[1], spec.num_hidden_layers
@@ -93,25 +144,46 @@ def check_states(probed: Probed, recipe: Recipe, tensors: TargetTensors, layers:
         raise InputError(
             f"{url} extracts {found}, and the head needs {list(layers)} and then {last}", START_FROM_PLAN
         )
-    columns = Columns(
-        [emitted.index(layer) for layer in layers], emitted.index(last) if last in emitted else None
-    )
+    _check_settings(probed, recipe, spec, checks)
+    has_final = last in emitted and spec.stream(recipe.server.env) != 0
+    columns = Columns([emitted.index(layer) for layer in layers], emitted.index(last) if has_final else None)
     if columns.final is not None:
         final = tensors.normed(states[len(probed.sample.prompt) - 1 :, columns.final])
         check_top_tokens(url, probed.sample, final, tensors)
+        checks.ran(LOGITS)
     elif recipe.server.top_logprobs is False:
         raise InputError(
             f"{url} does not extract the final state, layer {last}",
             f"{START_FROM_PLAN} Or unset server.top_logprobs.",
         )
-    if probed.states.layers is None:
-        _compare_with_transformers(probed, states[:, columns.aux], recipe, tensors, layers)
+    else:
+        checks.not_run(LOGITS, f"{url} emits no final state")
+    if probed.states.layers or _compare_with_transformers(
+        probed, states[:, columns.aux], recipe, tensors, layers
+    ):
+        checks.ran(LAYERS)
+    else:
+        checks.not_run(
+            LAYERS, f"the connector of {url} does not record them, so {list(layers)} is taken on trust"
+        )
     return columns
+
+
+def compare_contexts(fleet: Sequence[Probed], recipe: Recipe, spec: TargetSpec) -> None:
+    plain = [probed.context for probed in fleet if not probed.states]
+    served = min(plain or [given_context(recipe) or spec.context])
+    for probed in fleet:
+        if probed.context < min(served, spec.context):
+            log.warning(
+                "%s extracts states with a context of %s tokens, and the target is served with %s. "
+                "Longer prompts are skipped, and stay so in this run. %s",
+                *(probed.server.url, f"{probed.context:,}", f"{served:,}", MORE_CONTEXT),
+            )
 
 
 def check_context(too_long: int, sampled: int, context: int, recipe: Recipe) -> None:
     cause = f"{too_long} of {sampled} sampled prompts do not fit the server's context of {context:,} tokens"
-    fix = "Raise its --max-model-len."
+    fix = "Raise its --max-model-len, or where that is auto, give it more GPU memory."
     if too_long > MOST_TOO_LONG * sampled:
         raise InputError(cause, fix)
     if too_long:

@@ -53,7 +53,7 @@ def _find_model(server: Server, target: TargetSpec) -> int:
 
 
 def probe(server: Server, target: TargetSpec) -> Probed:
-    renderer = ServerRenderer(server, frozenset(target.stop_ids))
+    renderer = ServerRenderer(server, target)
     try:
         context = _find_model(server, target)
         job = Job("probe", renderer.encode(PROBE_TEXT), Sampling(temperature=0.0), PROBE_TOKENS, 0)
@@ -65,6 +65,7 @@ def probe(server: Server, target: TargetSpec) -> Probed:
         ) from None
     states, path = None, completion.states
     if path:
+        server.states_folder = path.parent
         try:
             states = take(path, completion.sample.tokens[:-1])
         except Fault as error:

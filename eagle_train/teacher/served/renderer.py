@@ -9,11 +9,14 @@ from typing import Any
 
 from eagle_train.progress import log
 from eagle_train.records import Message
+from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.served.http import Fault, Refused, Server
 from eagle_train.teacher.served.states import states_path, take
 
 FIRST_COMPARED, THEN_EVERY = 2, 200
 """Of each kind of request, these are also sent to the chat endpoint, which costs a prefill."""
+EFFORTS = "low", "medium", "high"
+"""All that vLLM takes for gpt-oss."""
 
 
 def _as_sent(message: Message) -> Message:
@@ -36,8 +39,9 @@ def _ids(answer: dict[str, Any], key: str) -> list[int]:
 
 
 class ServerRenderer:
-    def __init__(self, server: Server, stop_ids: frozenset[int]) -> None:
-        self.server, self.stop_ids = server, stop_ids
+    def __init__(self, server: Server, target: TargetSpec) -> None:
+        self.server, self.stop_ids = server, frozenset(target.stop_ids)
+        self._harmony = target.model_type == "gpt_oss"
         self.room: Callable[[int], AbstractContextManager[Any]] = nullcontext
         """Holds room for the states that an extraction server writes for a prompt of so many tokens."""
         self._lock = threading.Lock()
@@ -60,6 +64,9 @@ class ServerRenderer:
             "add_generation_prompt": prompt,
         }
         body |= ({"tools": tools} if tools else {}) | ({"chat_template_kwargs": switches} if switches else {})
+        # gpt-oss has no template in vLLM, and reads it only here. Other targets would also start to think.
+        if self._harmony and switches.get("reasoning_effort") in EFFORTS:
+            body["reasoning_effort"] = switches["reasoning_effort"]
         if not prompt:
             return _ids(self.server.json("/tokenize", body), "tokens")
         kind = repr([bool(tools), switches, sorted({(m["role"], key) for m in messages for key in m})])

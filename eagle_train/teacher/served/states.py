@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,13 +25,26 @@ class StatesFile:
     """[tokens, layers, Ht]."""
     layers: list[int] | None
     """Only our own connector records them. It is also the only one that can skip leading tokens."""
+    ranks_share_tokens: bool | None = None
+    """Whether each token is worked on by several tensor-parallel ranks, where that is recorded."""
+    stream: int | None = None
+    """The server's STREAM_VARIABLE, where that is recorded."""
 
 
-def states_path(answer: dict[str, Any]) -> Path | None:
-    """The name comes from the server and is then deleted, so it must be of the form that vLLM gives it."""
+def _unnamed(answer: dict[str, Any], folder: Path) -> Path | None:
+    """At a stop string vLLM answers before its engine has ended the request, so it names no file, and yet writes
+    one. The lock has been there since the request began."""
+    if not re.fullmatch(r"cmpl-\w+", request := str(answer.get("id"))):
+        return None
+    return next((lock.with_suffix("") for lock in folder.glob(f"{request}-*.safetensors.lock")), None)
+
+
+def states_path(answer: dict[str, Any], folder: Path | None = None) -> Path | None:
+    """The name comes from the server and is then deleted, so it must be of the form that vLLM gives it.
+    `folder` is where this server is known to write."""
     name = (answer.get("kv_transfer_params") or {}).get("hidden_states_path")
     if not name:
-        return None
+        return _unnamed(answer, folder) if folder else None
     path = Path(name)
     if path.suffix != ".safetensors" or not path.name.startswith(str(answer.get("id") or "/")):
         raise Fault("the server named a states file that is not this request's")
@@ -59,8 +73,11 @@ def take(path: Path, tokens: list[int] | None, skipped: int = 0) -> StatesFile |
         # A server that schedules ahead can have run a step past the end.
         if ids[: len(tokens)] != tokens or states.dim() != 3 or len(states) != len(ids) - skipped:
             raise Fault("the server's states are not those of the request's tokens")
-        layers = (file.metadata() or {}).get("layers")
-        return StatesFile(states[: len(tokens) - skipped].clone(), layers and json.loads(layers))
+        notes = file.metadata() or {}
+        recorded = (
+            json.loads(notes.get(name, "null")) for name in ("layers", "ranks_share_tokens", "stream")
+        )
+        return StatesFile(states[: len(tokens) - skipped].clone(), *recorded)
     except FileNotFoundError:
         raise Fault(NO_FILE) from None
     except PermissionError:

@@ -46,10 +46,12 @@ class ServedTeacher:
         self._dead: set[Server] = set()
         for probed in fleet:
             probed.renderer.room = partial(self._room, probed)
-        preflight.check_tokenizers(fleet, recipe, tensors)
+        self.checks = checks = preflight.Checks()
+        preflight.check_tokenizers(fleet, recipe, tensors, checks)
         self._columns = {
-            p.server: preflight.check_states(p, recipe, tensors, layers) for p in fleet if p.states
+            p.server: preflight.check_states(p, recipe, tensors, layers, checks) for p in fleet if p.states
         }
+        preflight.compare_contexts(fleet, recipe, tensors.spec)
         plain = [probed.server for probed in fleet if not probed.states]
         self.method = recipe.server.capture
         if self.method == "auto":
@@ -66,16 +68,18 @@ class ServedTeacher:
         self.top_only = False
         if needs != "replies":
             self._check_plain_servers(plain)
+        elif plain:
+            checks.not_run(preflight.LOGITS, "no states are taken")
         no_final = (
             any(c.final is None for c in self._columns.values())
             if self._columns
-            else not tensors.spec.emits_final_state
+            else not tensors.spec.emits_final_state(recipe.server.env)
         )
         self.top_only = bool(recipe.server.top_logprobs) or (no_final and not self._embedded)
         if self.top_only:
             log.warning(
                 "The teacher is each reply's top %d log-probabilities, not the final state; logged replies are "
-                "hard labels. Without a final state, logits are not rebuilt to check the server.",
+                "hard labels.",
                 TOP_LOGPROBS,
             )
 
@@ -100,9 +104,14 @@ class ServedTeacher:
     def _check_plain_servers(self, plain: list[Server]) -> None:
         for server in plain:
             sample = self.fleet[server].sample
-            for features in self.capture([sample]):
-                if isinstance(features, Features) and features.final is not None:
-                    preflight.check_top_tokens(server.url, sample, features.final, self.tensors)
+            (features,) = self.capture([sample])
+            if isinstance(features, Features) and features.final is not None:
+                preflight.check_top_tokens(server.url, sample, features.final, self.tensors)
+                self.checks.ran(preflight.LOGITS)
+            else:
+                self.checks.not_run(
+                    preflight.LOGITS, f"there is no final state for the reply of {server.url}"
+                )
 
     def plan(self, server: Server, request: Request) -> Job | Sample | Skip:
         return Planner(
