@@ -25,7 +25,9 @@ def brief(session: Session, rows: list[Row], *, asks: bool, training: bool) -> N
         log.info("The head needs vLLM 0.%d or later. For an older one, set server.vllm_version.", EXTRA_NORMS)
     announce(row.temperature for row in rows)
     launches = asks and recipe.server.launch and not recipe.server.urls
-    findings = vllm_findings(spec, target, vllm) + command_findings(recipe, target, extraction=launches)
+    findings = vllm_findings(spec, target, vllm) + command_findings(
+        recipe, target, spec, release=vllm.release, extraction=launches
+    )
     for finding in findings + sampling_findings(recipe, target):
         outcome = ' As it is, the verdict will be "do not ship".' * (finding.severity == "error")
         log.warning("%s", f"{finding.message}{outcome} {finding.fix}".strip())

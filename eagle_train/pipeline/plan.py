@@ -106,7 +106,7 @@ def plan(
         estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
         engine_findings(spec, target, vllm=vllm)
-        + command_findings(settings, target)
+        + command_findings(settings, target, spec, release=vllm.release)
         + capacity.disk_findings(disk, folder)
         + capacity.memory_findings(settings, spec, workload)
     )

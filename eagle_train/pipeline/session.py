@@ -17,7 +17,7 @@ from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
 from eagle_train.target.sampling import greedy_defaults
-from eagle_train.target.spec import TargetSpec
+from eagle_train.target.spec import STREAM_VARIABLE, TargetSpec
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
 
@@ -54,9 +54,12 @@ def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[
     replies = target | recipe.flat("generate")
     training = recipe.flat("traffic", "head", "train") | {"eval.k": recipe.eval.k}
     del training["traffic.limit"]
+    states = {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype}
+    if STREAM_VARIABLE in recipe.server.env:
+        states[STREAM_VARIABLE] = recipe.server.env[STREAM_VARIABLE]
     return {
         "replies": replies,
-        "features": replies | {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype},
+        "features": replies | states,
         "training": training,
     }
 
@@ -148,7 +151,9 @@ class Session:
     def _suits(self, source: Run) -> bool:
         """Whether its states are of these layers, and at least as precise as asked."""
         precise = self.recipe.store.dtype == "int8" or source.store.fingerprint.get("store.dtype") != "int8"
-        return precise and source.has_layers(self.head.aux_layers)
+        stream = self.recipe.server.env.get(STREAM_VARIABLE, "0")
+        same_stream = source.store.fingerprint.get(STREAM_VARIABLE, stream) == stream
+        return precise and same_stream and source.has_layers(self.head.aux_layers)
 
     def begin(self, rows: list[Row]) -> None:
         """Record the settings and the requests, and bring in the target's tensors and any work to reuse."""

@@ -40,7 +40,7 @@ def _in_this_process(
     except InputError as error:
         message = f"Lossless generation was not checked. {error.cause}."
         finding = Finding(
-            "not_run", "error" if isinstance(error, LoadFailed) else "warning", message, "Pass --server."
+            "not_run", "error" if isinstance(error, LoadFailed) else "info", message, "Pass --server."
         )
         return {"runtime": {"status": "not run", "reason": error.cause}}, [finding]
     runtime, findings = check_lossless(model, stored.build(tensors), prompts[:RUNTIME_PROMPTS], recipe.eval.k)
@@ -81,7 +81,7 @@ def _on_the_server(
     ]
     if not verdicts:
         findings.append(
-            Finding("not_run", "warning", "Without the final states, the served tokens were not checked.")
+            Finding("not_run", "info", "Without the final states, the served tokens were not checked.")
         )
     return result | {"max_model_len": context}, findings + lossless_findings(
         verdicts, "Try vLLM without the head, and report it to vLLM."
@@ -130,7 +130,10 @@ def verify(
     if spec:
         served_context = max_model_len or result.get("max_model_len")
         vllm = serving_vllm(settings)
-        findings = config_findings(head, spec, target, served_context, draft_max_model_len, vllm) + findings
+        checked = config_findings(head, spec, target, served_context, draft_max_model_len, vllm)
+        if vllm.version is None:  # The head may be meant for SGLang.
+            checked = [replace(f, severity="warning") if f.code == "engine_support" else f for f in checked]
+        findings = checked + findings
     return result | {
         "ok": all(f.severity != "error" for f in findings),
         "complete": all(f.code != "not_run" for f in findings),

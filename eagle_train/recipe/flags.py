@@ -1,6 +1,7 @@
 """Read the vLLM flags in `server.args`, in the spellings that vLLM takes."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ def _given(args: Sequence[str], names: Sequence[str]) -> Iterator[tuple[range, l
         flag, equals, value = word.partition("=")
         name, *keys = flag.split(".")
         if name.replace("_", "-") in names:
-            follows = not equals and at + 1 < len(args) and not args[at + 1].startswith("--")
+            follows = not equals and at + 1 < len(args) and not re.match(r"--?[a-zA-Z]", args[at + 1])
             yield range(at, at + 1 + follows), keys, args[at + 1] if follows else value
 
 
@@ -26,11 +27,9 @@ def value_of(args: Sequence[str], *names: str) -> str | None:
 
 
 def count_of(args: Sequence[str], *names: str) -> int:
-    """Of a flag such as `--tensor-parallel-size`, whose default is 1."""
-    value = value_of(args, *names)
-    if value is not None and not (value.isdecimal() and int(value)):
-        raise InputError(f"{names[0]} in server.args is {value!r}", "Give it a positive whole number.")
-    return int(value or 1)
+    """Of a flag such as `--tensor-parallel-size`. What is no number counts as 1: a flag may be only printed."""
+    value = value_of(args, *names) or ""
+    return max(int(value), 1) if value.isdecimal() else 1
 
 
 def object_of(args: Sequence[str], *names: str) -> dict[str, Any]:

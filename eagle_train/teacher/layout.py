@@ -23,9 +23,7 @@ class Layout:
 
     @classmethod
     def of(cls, args: Sequence[str]) -> "Layout":
-        """A size that is no number counts as 1: flags that are only printed must not stop a run."""
-        sizes = (flags.value_of(args, *names) or "" for names in (TENSOR, DATA, PIPELINE))
-        tensor, data, pipeline = (max(int(size), 1) if size.isdecimal() else 1 for size in sizes)
+        tensor, data, pipeline = (flags.count_of(args, *names) for names in (TENSOR, DATA, PIPELINE))
         return cls(
             tensor,
             data,

@@ -103,7 +103,7 @@ def test_a_head_that_was_trained_on_shifted_states(head, diagnose, monkeypatch):
     """Shifting what every head is given, by one, makes a healthy head look like one trained on the opposite shift."""
     pack = scoring.pack
     late = lambda each: replace(each, aux=(torch.cat(each.aux).roll(1, 0),))  # noqa: E731
-    monkeypatch.setattr(scoring, "pack", lambda samples: pack(list(map(late, samples))))
+    monkeypatch.setattr(scoring, "pack", lambda samples, device: pack(list(map(late, samples)), device))
     (finding,) = diagnose(head)["findings"]
     assert finding["code"] == "token_shift" and "by +1" in finding["message"]
 

@@ -61,7 +61,7 @@ def probe(server: Server, target: TargetSpec) -> Probed:
     except (Fault, KeyError, IndexError, TypeError) as error:
         reason = error if isinstance(error, Fault) else "its answers are not vLLM's"
         raise InputError(
-            f"{server.url} cannot be used: {reason}", "Check the URL, and that vLLM 0.32 to 0.35 runs there."
+            f"{server.url} cannot be used: {reason}", "Check the URL, and that vLLM 0.32 to 0.36 runs there."
         ) from None
     states, path = None, completion.states
     if path:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from eagle_train.records import Sampling
 from eagle_train.traffic.bodies import from_body, with_settings
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
@@ -48,7 +49,9 @@ def _parameters(flight: _Flight) -> str:
 
 
 def _settings(flight: _Flight) -> Row:
-    return {name: literal(value) for name, value in reversed(_PARAMETER.findall(_parameters(flight)))}
+    """The first of each name: a schema or a pattern later in the line can hold any text."""
+    found = dict(reversed(_PARAMETER.findall(_parameters(flight))))
+    return {name: literal(found[name]) for name in found.keys() & Sampling.__dataclass_fields__.keys()}
 
 
 def _from_body(flight: _Flight, logged: str) -> Entry:
