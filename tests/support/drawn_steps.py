@@ -1,0 +1,140 @@
+"""Train on drawn steps, in one process or as one of two ranks, and save the gradients and weights.
+
+    python -m tests.support.drawn_steps FOLDER [RANK]
+
+The cases depend on a seed alone. One start of DeepSpeed serves them all.
+"""
+
+import json
+import random
+import sys
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import product
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState
+
+from eagle_train.head.network import CONTEXT_CHUNK
+from eagle_train.ops import linear, loss
+from eagle_train.ops.visibility import KEY_TILE, QUERY_TILE
+from eagle_train.recipe.model import ComputeSettings
+from eagle_train.training import noise
+from eagle_train.training.engine import Engine
+from eagle_train.training.loader import load_batches
+from eagle_train.training.method import Method
+from eagle_train.training.objective import Objective
+from eagle_train.training.schedule import Item
+from tests.support.synthetic import LATENT, SPEC, output_layer, random_head, random_tokens, sample
+
+LOSS_CHUNK, NOISE_CHUNK, MICRO_BATCH = 64, 500, 40
+ROWS = NOISE_CHUNK, KEY_TILE, CONTEXT_CHUNK
+"""Thresholds on a batch's rows."""
+LIVE_ROWS = 1, MICRO_BATCH, LOSS_CHUNK, QUERY_TILE
+TIME_LIMIT = timedelta(seconds=321)
+USERS_KEYS = (
+    {},
+    {"reduce_bucket_size": 700},
+    {"reduce_bucket_size": 700, "overlap_comm": True},
+    {"reduce_bucket_size": 2000, "offload_optimizer": {"device": "cpu"}},
+    {"reduce_bucket_size": 300, "contiguous_gradients": False},
+    {"reduce_bucket_size": 1500, "reduce_scatter": False},
+)
+"""The head's matrices have 256 to 1,024 values, so some share a bucket and some pass it."""
+
+
+@dataclass(frozen=True)
+class Case:
+    stage: int
+    precision: str
+    zero: dict
+    head: dict
+    method: Method
+    steps: list
+
+
+def _item(chance, rows):
+    live = chance.choice(LIVE_ROWS) + chance.randint(0, 1)
+    rows = rows + chance.randint(0, 1) if rows else live + chance.randint(0, 30)
+    name = f"{'top' if chance.random() < 0.3 else 'final'}/{chance.getrandbits(24)}"
+    return Item(name, name, rows - live + 1, live)
+
+
+def _step(chance, longest):
+    """With a sample alone, a rank is idle."""
+    others = [_item(chance, chance.choice((0, 0, *ROWS[:2]))) for _ in range(chance.choice((0, 1, 2, 4)))]
+    return [_item(chance, longest), *others]
+
+
+def draw_cases(seed=0):
+    chance = random.Random(seed)
+    for stage, precision, zero in product((1, 2), ("float32", "bfloat16"), USERS_KEYS):
+        head = chance.choice(({}, {"fc_norm": True}, LATENT, {"sliding_window": 50}))
+        method = Method(
+            optimizer=chance.choice(("muon", "adamw")),
+            freeze_output=chance.random() < 0.5,
+            max_grad_norm=0.5,
+            noise=0.2,
+            state_loss=2.0,
+        )
+        # Every case has a batch just past the context's chunk, and one at most as long.
+        longest = chance.sample((CONTEXT_CHUNK + 1, chance.choice((0, CONTEXT_CHUNK - 1))), 2)
+        yield Case(stage, precision, zero, head, method, [_step(chance, rows) for rows in longest])
+
+
+def _features(item):
+    kind, _, seed = item.key.partition("/")
+    reply = sample(random_tokens(item.supervised + 2, int(seed)), 1, top=3 if kind == "top" else None)
+    tokens = torch.cat(
+        [torch.tensor(random_tokens(item.prompt_tokens - 1, int(seed) + 1)).long(), reply.tokens]
+    )
+    aux = torch.randn(len(tokens) - 1, SPEC.aux_width, generator=torch.Generator().manual_seed(int(seed)))
+    teacher = {"top_logprobs": reply.top_logprobs.float()}
+    if reply.final is not None:
+        teacher |= {"final": reply.final.bfloat16(), "log_norm": reply.log_norm.float()}
+    return replace(reply, tokens=tokens, prompt_length=item.prompt_tokens, aux=(aux.bfloat16(),), **teacher)
+
+
+def train(kind, case, config):
+    """After each step: the loss, the gradient's norm, and the weights and moments. A first moment is made of gradients."""
+    AcceleratorState._reset_state(True)
+    config.write_text(json.dumps({"zero_optimization": case.zero}))
+    compute = ComputeSettings(precision=case.precision, zero_stage=case.stage, deepspeed_config=str(config))
+    head = random_head(dtype=torch.float32, **case.head)
+    engine = kind(Objective(head, output_layer()[head.draft_ids].float(), case.method), compute)
+    samples = {item.key: _features(item) for step in case.steps for item in step}
+    source = SimpleNamespace(ahead=1, start=lambda keys: lambda: [samples[key] for key in keys])
+    batches, results = load_batches(source, case.steps, 0, engine, MICRO_BATCH), []
+    for number in range(1, len(case.steps) + 1):
+        engine.optimizer.schedule(0.001, number)
+        own, _, norm = engine.step(batches)
+        saved = {name: value.clone() for name, value in engine.optimizer.export(keep=True).items()}
+        results.append(saved | {"loss": engine.sum(own), "norm": norm.float()})
+    return engine, results
+
+
+def main(folder, rank=None):
+    folder, kind = Path(folder), Engine
+    # At the head's width, the real values of these would need far longer samples.
+    loss.CHUNK_LOGITS["cpu"], noise.CHUNK_VALUES, linear.SMALLEST_WEIGHT = 1, NOISE_CHUNK * SPEC.aux_width, 1
+    if rank is not None:
+        from eagle_train.training.zero import ZeroEngine, join_ranks
+
+        kind = ZeroEngine
+        join_ranks(dist.FileStore(str(folder / "store"), 2), int(rank), 2, TIME_LIMIT)
+    outcome = {"cases": []}
+    for case in draw_cases():
+        engine, results = train(kind, case, folder / f"config-{rank}.json")
+        outcome["cases"].append(results)
+    if rank is not None:
+        group = engine.model.optimizer.dp_process_group
+        outcome["seconds"] = group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+        outcome["timed"] = engine.model.tput_timer.config.enabled
+    torch.save(outcome, folder / f"outcome-{rank}.pt")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
