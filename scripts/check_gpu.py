@@ -1,200 +1,202 @@
-"""Test and time the training step on a GPU, at the sizes of Qwen3-8B's and Kimi-K2.5's heads. It needs only torch.
+"""Run the whole product on this machine's GPUs, then test and time the step at the sizes of real heads.
 
     python scripts/check_gpu.py
 
-It prints a line of JSON for each result, and exits with 1 if a test fails. `--heads tiny` also runs on a CPU,
-where attention is the tiled kernel and nothing can be seen to wait for the device.
+It needs no network and no installation of eagle-train, as it makes its own target. It goes on after a failure, ends
+within ten minutes, and writes every result to one JSON file. On a CPU it runs the same commands, and a tiny head.
 """
 
 import argparse
-import copy
 import json
-import statistics
+import os
+import platform
+import subprocess
 import sys
+import tempfile
 import time
-import traceback
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from eagle_train.head.network import Head
-from eagle_train.head.rope import RopeSpec
-from eagle_train.head.spec import GroupedSpec, HeadSpec, LatentSpec
-from eagle_train.ops import select
-from eagle_train.ops.attention import plain_attention, tiled_attention
-from eagle_train.ops.loss import compiled_row_loss, row_loss
-from eagle_train.records import Features
-from eagle_train.training.method import Method
-from eagle_train.training.noise import add_noise
-from eagle_train.training.objective import Objective
-from eagle_train.training.optimizer import HeadOptimizer, Partition
-from eagle_train.training.packing import PackedBatch, pack
-
+ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda:0" if GPU else "cpu")
-METHOD = Method(state_loss=14.0, freeze_output=True)
-SHAPES = {"chat": [(44, 77)] * 52, "agent": [(3686, 410)] * 4, "long": [(32_256, 512)]}
-"""Each sample's prompt and reply lengths."""
+HEADS = ["qwen3-8b", "kimi-k2.5", "kimi-k2.5-mla"]
+SHAPES = ["chat", "agent", "long"]
+PACKAGES = "torch", "triton", "transformers", "accelerate", "deepspeed", "typer"
+MOST_OF_THE_TIME = 0.4
+"""The share that one command may take, so that one which hangs leaves time for the others."""
+MAKE_THE_TARGET = """
+import pathlib, sys
+from tests.support import tiny
+folder, rows = pathlib.Path(sys.argv[1]), list(tiny.conversations(240))
+tiny.save_llama(folder / "target", num_hidden_layers=5, max_position_embeddings=16384)
+for row in rows[::10]:
+    row |= {"temperature": 1.0, "top_p": 0.9}
+rows[1]["messages"][0]["content"] = "A prompt of over 8,192 tokens. " * 270
+tiny.write_traffic(folder / "chat.jsonl", rows)
+"""
 
 
-def sized(width: int, inner: int, heads: int, attention: GroupedSpec | LatentSpec, tokens: int) -> HeadSpec:
-    """The embedding is only looked up, so it has just the draft vocabulary's rows."""
-    sizes = width, inner, heads, attention, RopeSpec(1e6), 262_144, tokens, tokens, width, (2, 3, 4)
-    return HeadSpec(*sizes, fc_norm=True, norm_output=True)
+class Check:
+    def __init__(self, folder: Path, out: Path, seconds: float) -> None:
+        self.folder, self.out, self.seconds, self.started = folder, out, seconds, time.monotonic()
+        self.results: list[dict] = []
+        self.target, self.head = ("--target", folder / "target"), folder / "zero/head"
+
+    def python(self, *arguments: object) -> tuple[str, str, str]:
+        """Its output, its messages, and what went wrong. Ranks end with their parent, so none outlives the limit."""
+        limit = min(self.started + self.seconds - time.monotonic(), MOST_OF_THE_TIME * self.seconds)
+        if limit <= 0:
+            return "", "", "not run: no time was left"
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        variables = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+            try:
+                command = [sys.executable, *map(str, arguments)]
+                status = subprocess.call(command, stdout=out, stderr=err, env=variables, timeout=limit)
+                problem = f"exit status {status}" if status else ""
+            except subprocess.TimeoutExpired:
+                problem = f"stopped after {limit:.0f} s"
+            out.seek(0), err.seek(0)
+            output, messages = out.read(), err.read()
+        return output, messages, problem and f"{problem}: {messages[-3000:]}"
+
+    def command(self, *arguments: object) -> dict:
+        output, messages, problem = self.python("-m", "eagle_train", *arguments, "--json", "--debug")
+        assert not problem, problem + output[-1000:]
+        assert " is off" not in messages and "on the CPU" not in messages, messages
+        return json.loads(output)
+
+    def add(self, result: dict) -> None:
+        self.results.append(result)
+        print(json.dumps(result), flush=True)
+        self.write(passed=False)
+
+    def write(self, *, passed: bool) -> None:
+        """After every result, so that a check which is killed leaves those that it had."""
+        versions = {"python": platform.python_version()}
+        for name in PACKAGES:
+            with suppress(PackageNotFoundError):
+                versions[name] = version(name)
+        outcome = {
+            "version": 1,
+            "passed": passed,
+            "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+            "versions": versions,
+            "seconds": time.monotonic() - self.started,
+            "results": self.results,
+        }
+        self.out.write_text(json.dumps(outcome, indent=2) + "\n")
+
+    def attempt(self, name: str, test: Callable[["Check"], dict]) -> None:
+        started = time.monotonic()
+        try:
+            result = {"passed": True} | test(self)
+        except Exception as error:
+            result = {"passed": False, "error": f"{type(error).__name__}: {error}"}
+        self.add({"test": name, "seconds": round(time.monotonic() - started, 1)} | result)
+
+    def losses(self, run: str) -> list[float]:
+        return [json.loads(line)["loss"] for line in (self.folder / run / "metrics.jsonl").open()]
 
 
-HEADS = {
-    "qwen3-8b": sized(4096, 12_288, 32, GroupedSpec(8, 128), 32_000),
-    "kimi-k2.5": sized(7168, 18_432, 64, GroupedSpec(8, 128), 32_000),
-    "kimi-k2.5-mla": sized(7168, 18_432, 64, LatentSpec(1536, 512, 128, 64, 128), 32_000),
-    "tiny": sized(32, 64, 2, GroupedSpec(1, 16), 96),
+def target(check: Check) -> dict:
+    *_, problem = check.python("-c", MAKE_THE_TARGET, check.folder)
+    assert not problem, problem
+    return {}
+
+
+def distill(check: Check) -> dict:
+    """Under ZeRO 2, on every GPU or on two CPU ranks."""
+    ranks = torch.cuda.device_count() or 2
+    data = *check.target, "--traffic", check.folder / "chat.jsonl", "--max-tokens", 24, "--epochs", 3
+    data += "--set=train.batch_tokens=200", "--set=train.eval_every=20"
+    try:
+        report = check.command(
+            "distill", *data, "--nproc", ranks, "--set=compute.zero_stage=2", "--out", check.head.parent
+        )
+    except AssertionError as error:
+        log = check.head.with_name("ranks.log")
+        raise AssertionError(f"{error}\n{log.read_text()[-3000:] if log.exists() else ''}") from None
+    losses, longest = (
+        check.losses("zero"),
+        json.loads((check.head / "config.json").read_text())["eagle_train"],
+    )
+    assert report["runtime"]["status"] == "passed", report["runtime"]
+    assert longest["trained_context"] > 8192 and losses[-1] < losses[0], (longest, losses)
+    return {"ranks": ranks, "acceptance_length": report["acceptance_length"], "steps": len(losses)}
+
+
+def one_process(check: Check) -> dict:
+    """Without DeepSpeed. If `distill` failed under it, the commands that follow take this head."""
+    if not check.head.exists():
+        check.head = check.folder / "alone/head"
+    check.command("train", "--from", check.folder / "zero", "--nproc", 1, "--out", check.folder / "alone")
+    apart = max(abs(a / b - 1) for a, b in zip(check.losses("zero"), check.losses("alone"), strict=True))
+    assert apart < (0.03 if GPU else 0.001), f"its losses and ZeRO's are {apart:.2%} apart"
+    return {"losses_apart": apart}
+
+
+def evaluate(check: Check) -> dict:
+    traffic = "--traffic", check.folder / "chat.jsonl", "--limit", 20, "--max-tokens", 24
+    result = check.command(
+        "eval", check.head, *check.target, *traffic, "--report", check.folder / "eval.html"
+    )
+    assert result["acceptance_length"] > 1.1, "the head has learned nothing"
+    return {"acceptance_length": result["acceptance_length"]}
+
+
+def verify(check: Check) -> dict:
+    result = check.command("verify", check.head, *check.target, "--traffic", check.folder / "chat.jsonl")
+    assert result["ok"] and result["complete"] and result["runtime"]["status"] == "passed", result
+    return {"tokens": result["runtime"]["tokens"]}
+
+
+def generate(check: Check) -> dict:
+    prompts = [word for text in ("lost card", "late order", "bike") for word in ("--prompt", text)]
+    result = check.command("generate", check.head, *check.target, *prompts, "--tree", 6, "--max-tokens", 48)
+    assert result["acceptance_length"] > 1, "no draft was accepted"
+    return {"acceptance_length": result["acceptance_length"]}
+
+
+COMMANDS = {
+    "target": target,
+    "distill": distill,
+    "one process": one_process,
+    "eval": evaluate,
+    "verify": verify,
+    "generate": generate,
 }
 
 
-def build(spec: HeadSpec) -> Objective:
-    torch.manual_seed(0)
-    with DEVICE:
-        head = Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), torch.arange(spec.vocab_size))
-    objective = Objective(head, 4 * head.lm_head.weight.detach(), METHOD).to(DEVICE, torch.bfloat16)
-    objective.fuse()
-    if not GPU:
-        arguments = DEVICE, torch.bfloat16, METHOD.unroll, spec.vocab_size
-        objective.row_loss = select.checked_loss(compiled_row_loss(), *arguments)
-    return objective
-
-
-def host_batch(objective: Objective, lengths: list[tuple[int, int]]) -> PackedBatch:
-    spec, samples = objective.head.spec, []
-    for prompt, reply in lengths:
-        aux = torch.randn(prompt + reply - 1, spec.aux_width, device=DEVICE).bfloat16().cpu()
-        final = torch.randn(reply, spec.hidden_size, device=DEVICE).bfloat16()
-        log_norm = (final @ objective.teacher_rows.T).float().logsumexp(-1).cpu()
-        tokens, top = torch.randint(spec.vocab_size, (prompt + reply,)), torch.zeros(reply, 1)
-        samples.append(Features("", tokens, prompt, (aux,), top.long(), top, final.cpu(), log_norm))
-    return pack(samples)
-
-
-def loss_and_gradients(objective: Objective, batch: PackedBatch) -> list[torch.Tensor]:
-    objective.zero_grad()
-    loss = objective(batch)[0]
-    loss.backward()
-    return [loss.detach(), *(weight.grad for weight in objective.trained().values())]
-
-
-def optimizer_of(objective: Objective) -> HeadOptimizer:
-    masters = {name: weight.detach().float() for name, weight in objective.trained().items()}
-    for master, weight in zip(masters.values(), objective.trained().values(), strict=True):
-        master.grad = weight.grad.float()
-    optimizer = HeadOptimizer(masters, METHOD, Partition(), torch.bfloat16)
-    optimizer.schedule(1e-4, 1)
-    return optimizer
-
-
-@contextmanager
-def waiting_forbidden():
-    mode = torch.cuda.set_sync_debug_mode if GPU else str
-    mode("error")
-    try:
-        yield
-    finally:
-        mode("default")
-
-
-def fused_kernels_are_on(objective: Objective) -> None:
-    assert objective.row_loss is not row_loss, "the loss fell back"
-    assert objective.kernel is not tiled_attention or not GPU, "attention fell back"
-
-
-def upload_changes_nothing(objective: Objective) -> None:
-    batch = host_batch(objective, [(500, 100)] * 4)
-    for name, value in vars(batch.to(DEVICE)).items():
-        assert not torch.is_tensor(value) or value.cpu().equal(getattr(batch, name)), name
-
-
-def step_equals_plain_float32(objective: Objective) -> None:
-    batch, plain = host_batch(objective, [(200, 90), (30, 150), (5, 3)]).to(DEVICE), copy.deepcopy(objective)
-    plain.float().kernel, plain.row_loss = plain_attention, row_loss
-    results = (loss_and_gradients(each, batch) for each in (objective, plain))
-    for name, got, want in zip(["loss", *plain.trained()], *results, strict=True):
-        error = float((got - want).norm() / want.norm())
-        assert error < 0.05, f"{name} is off by {error:.3f}"
-
-
-def new_shapes_neither_compile_nor_wait(objective: Objective) -> None:
-    first, *others = (
-        host_batch(objective, lengths).to(DEVICE)
-        for lengths in ([(200, 90), (30, 150)], [(9, 5)], [(44, 77)] * 30, [(9000, 129)], [(1, 257)])
-    )
-    add_noise(first, 3, 0.5, 0)
-    loss_and_gradients(objective, first)
-    with torch.compiler.set_stance("fail_on_recompile"), waiting_forbidden():
-        for batch in others:
-            add_noise(batch, 3, 0.5, 1)
-            loss_and_gradients(objective, batch)
-        optimizer_of(objective).step()
-
-
-TESTS = (
-    fused_kernels_are_on,
-    upload_changes_nothing,
-    step_equals_plain_float32,
-    new_shapes_neither_compile_nor_wait,
-)
-
-
-def timed(function, *arguments) -> tuple[float, float | None]:
-    """The median seconds after a first call, and the peak GB."""
-    seconds = []
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-    for _ in range(4):
-        started = time.perf_counter()
-        function(*arguments)
-        if GPU:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() / 1e9 if GPU else None
-
-
-def benchmark(objective: Objective, lengths: list[tuple[int, int]]) -> dict:
-    batch, unfused = host_batch(objective, lengths).to(DEVICE), copy.copy(objective)
-    unfused.kernel, unfused.row_loss = tiled_attention, row_loss
-    (seconds, peak), (slow, _) = (timed(loss_and_gradients, each, batch) for each in (objective, unfused))
-    return {
-        "tokens_per_second": len(batch.live) / seconds,
-        "peak_gb": peak,
-        "speedup_over_unfused": slow / seconds,
-        "optimizer_seconds": timed(optimizer_of(objective).step)[0],
-    }
-
-
-def attempt(labels: dict, function, *arguments) -> bool:
-    try:
-        result = {"passed": True} | (function(*arguments) or {})
-    except Exception as error:
-        traceback.print_exc()
-        result = {"passed": False, "error": str(error)[:300]}
-    print(json.dumps(labels | result), flush=True)
-    return result["passed"]
+def step(check: Check, head: str, shapes: list[str]) -> None:
+    """Whatever it printed before it failed is kept."""
+    output, _, problem = check.python(ROOT / "scripts/check_step.py", head, *shapes)
+    for line in output.splitlines():
+        if line.startswith('{"head"'):
+            check.add(json.loads(line))
+    check.add({"head": head, "test": "step", "passed": not problem} | ({"error": problem} if problem else {}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--heads", nargs="+", choices=HEADS, default=[name for name in HEADS if name != "tiny"]
-    )
-    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
-    arguments, passed = parser.parse_args(), []
-    if not GPU and arguments.heads != ["tiny"]:
-        parser.error("torch sees no GPU. On a CPU, pass --heads tiny.")
-    for name in arguments.heads:
-        objective = build(HEADS[name])
-        passed += [attempt({"head": name, "test": test.__name__}, test, objective) for test in TESTS]
-        for shape in arguments.shapes:
-            passed.append(attempt({"head": name, "shape": shape}, benchmark, objective, SHAPES[shape]))
-    sys.exit(not all(passed))
+    parser.add_argument("--heads", nargs="+", choices=[*HEADS, "tiny"], default=HEADS if GPU else ["tiny"])
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the JSON file")
+    parser.add_argument("--seconds", type=float, default=570, help="the time limit")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        check = Check(Path(folder), arguments.out, arguments.seconds)
+        for name, test in COMMANDS.items():
+            check.attempt(name, test)
+        for head in arguments.heads:
+            step(check, head, arguments.shapes)
+    passed = all(result["passed"] for result in check.results)
+    check.write(passed=passed)
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

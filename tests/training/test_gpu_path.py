@@ -25,21 +25,26 @@ from eagle_train.training.packing import pack
 from tests.support.synthetic import LATENT, output_layer, random_head, random_tokens, sample
 
 SCRIPT = Path(__file__).parents[2] / "scripts/check_gpu.py"
-WITH_ONLY_TORCH = """
-import runpy, sys
-for name in ("accelerate", "huggingface_hub", "numpy", "pydantic", "rich", "safetensors", "transformers", "yaml"):
-    sys.modules[name] = None
-runpy.run_path(sys.argv.pop(1), run_name="__main__")
-"""
+
+
+def gpu_check(out, *arguments, status):
+    done = subprocess.run(
+        [sys.executable, SCRIPT, "--out", out, *arguments], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == status, done.stdout + done.stderr[-4000:]
+    return json.loads(out.read_text())
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the CPU needs g++")
-def test_the_gpu_script_passes_on_a_tiny_head_with_only_torch():
-    command = [sys.executable, "-c", WITH_ONLY_TORCH, SCRIPT, "--heads", "tiny", "--shapes", "chat"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    *tests, timing = map(json.loads, done.stdout.splitlines())
-    assert [test["passed"] for test in tests] == [True] * 4 and timing["shape"] == "chat"
+def test_the_gpu_script_passes_on_a_cpu(tmp_path):
+    outcome = gpu_check(tmp_path / "out.json", "--shapes", "chat", "--seconds", "1500", status=0)
+    tests = [row.get("test") or row["shape"] for row in outcome["results"] if row["passed"]]
+    assert outcome["passed"] and {"distill", "eval", "verify", "generate", "chat"} < set(tests)
+
+
+def test_the_gpu_script_goes_on_after_a_failure_and_passes_nothing_that_did_not_run(tmp_path):
+    outcome = gpu_check(tmp_path / "out.json", "--seconds", "0", status=1)
+    assert len(outcome["results"]) == 7 and not any(row["passed"] for row in [outcome, *outcome["results"]])
 
 
 def test_a_compiled_loss_is_used_only_if_it_matches(caplog):
@@ -86,6 +91,8 @@ def test_flex_attention_is_traced_once_for_all_sizes(monkeypatch):
         view = Visibility(batch.live, batch.ends, batch.positions)
         q, k, v = torch.randn(len(view.rows), 4, 16), *torch.randn(2, len(view.ends), 2, 16)
         torch.testing.assert_close(flex.fused_attention(q, k, v, view), plain_attention(q, k, v, view))
+        in_spans = flex.FusedAttention(most_elements=0)(q, k, v, view)
+        torch.testing.assert_close(in_spans, plain_attention(q, k, v, view))
     assert counter.frame_count == 1
 
 
