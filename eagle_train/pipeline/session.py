@@ -54,7 +54,7 @@ def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[
     replies = target | recipe.flat("generate")
     training = recipe.flat("traffic", "head", "train") | {"eval.k": recipe.eval.k}
     del training["traffic.limit"]
-    states = {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype}
+    states: dict[str, Any] = {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype}
     if STREAM_VARIABLE in recipe.server.env:
         states[STREAM_VARIABLE] = recipe.server.env[STREAM_VARIABLE]
     return {

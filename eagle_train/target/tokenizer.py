@@ -1,5 +1,6 @@
 """The target's tokenizer and chat template."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,6 +60,8 @@ class Tokenizer:
                 f"Cannot load the tokenizer of {repository}: {first_line(error)}",
                 "Give --target the whole model, or use --server.",
             ) from error
+        # The context is checked elsewhere. Under a rope override, the tokenizer would warn of a wrong one.
+        self._tokenizer.model_max_length = sys.maxsize
         self._name = str(repository)
         eos = self._tokenizer.eos_token_id
         self.stop_ids = frozenset(spec.stop_ids) | ({eos} if eos is not None else set())

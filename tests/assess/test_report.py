@@ -150,3 +150,17 @@ def test_prompts_longer_than_any_in_training_are_shown_apart_and_warned_of(long_
     traffic = tiny.write_traffic(tmp_path / "chat.jsonl", rows)
     result = eagle_train.evaluate(long_run / "head", target=target, traffic=traffic, max_tokens=20)
     assert [row["up_to"] for row in result["by_context"]] == [256, 512] and "long_context" in codes(result)
+
+
+@pytest.mark.parametrize(("k", "ships"), [(1, True), (3, False)])
+def test_the_k_of_the_serve_line_decides_the_verdict(long_run, tmp_path, monkeypatch, k, ships):
+    """At this cost of a draft, only the first one pays."""
+    length = json.loads((long_run / "report.json").read_text())["by_k"][0]["acceptance_length"]
+    monkeypatch.setattr("eagle_train.pipeline.evaluate.draft_cost", lambda *_: length / 1.12 - 1)
+    result = eagle_train.evaluate(long_run / "head", from_run=long_run, k=k, report=tmp_path / "r.html")
+    assert result["best_k"] == 1 and (result["by_k"][k - 1]["expected_speedup"] >= 1.1) == ships
+    assert json.loads(shlex.split(result["serve_command"])[-1])["num_speculative_tokens"] == k
+    assert (
+        result["verdict"]["ship"] == ships
+        and ("With k = 1 it is 1.12" in Page(tmp_path / "r.html").text) != ships
+    )

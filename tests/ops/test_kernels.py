@@ -127,3 +127,17 @@ def test_linear_equals_torchs_with_gradients(shape):
     torch.testing.assert_close(
         *([y, *torch.autograd.grad(y, tensors, upstream)] for y in results), rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("window", [None, 40, 300])
+def test_flex_attention_in_spans_equals_the_plain(view, window):
+    view, tensors = replace(view, window=window), inputs(view, torch.float32)
+    in_spans = flex.FusedAttention(most_elements=256 * 2 * 32)
+    torch.testing.assert_close(in_spans(*tensors, view), plain_attention(*tensors, view))
+
+
+def test_flex_lists_only_the_blocks_that_a_window_reaches():
+    rows = torch.arange(4096)
+    mask = flex.block_mask(Visibility(rows, torch.full_like(rows, 4096), rows, 512))
+    assert (mask.kv_num_blocks.max(), mask.full_kv_num_blocks.max()) == (2, 3)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as hf
 
-from eagle_train.ops.sampling import distribution, pick
+from eagle_train.ops.sampling import Turn, distribution, pick, pick_all
 from eagle_train.records import Sampling
 
 
@@ -36,3 +36,18 @@ def test_penalties_count_the_tokens_that_vllm_counts():
     assert pick(logits, Sampling(presence_penalty=2.0), [0], [1], generator) == 0
     assert pick(logits, Sampling(frequency_penalty=0.3), [3], [0], generator) == 0
     assert pick(logits, Sampling(frequency_penalty=0.3), [3], [0, 0], generator) == 1
+
+
+def test_a_batch_draws_what_its_rows_draw_alone():
+    logits = 3 * torch.randn(12, 500, generator=torch.Generator().manual_seed(0))
+    kinds = (
+        Sampling(0.0),
+        Sampling(1.0),
+        Sampling(2.0, top_p=0.9, presence_penalty=1.0),
+        Sampling(0.7, top_k=5),
+    )
+
+    def turns():
+        return [Turn(kinds[row % 4], [1], [row], torch.Generator().manual_seed(row)) for row in range(12)]
+
+    assert pick_all(logits, turns()) == [pick(row, *turn) for row, turn in zip(logits, turns(), strict=True)]

@@ -1,7 +1,11 @@
-"""A run whose `start.json` is of version 1 opens, and trains on as it began.
+"""Runs that earlier releases made open, and go on as they began.
 
-`run-1.tar.xz` is a finished run that the last release of that format made, on a tiny random target. Its
-`traffic.jsonl` is `tiny.conversations(40)`, and `@TARGET@` stands for the target's folder.
+Each archive holds a finished run on a tiny random target, made by the last release of its format:
+
+- `run-1.tar.xz` has version 1 of every format. Its `traffic.jsonl` is `tiny.conversations(40)`, and `@TARGET@`
+  stands for the target's folder.
+- `run-2.tar.xz` has version 2 of `start.json`. Its `vllm.log` has bodies that set no temperature, beside
+  `SamplingParams` at 0.7, and its release answered them greedily. `@ROOT@` stands for the archive's folder.
 """
 
 import json
@@ -14,18 +18,29 @@ import torch
 
 import eagle_train
 from eagle_train.pipeline.run import Run
-from tests.support.runs import last_checkpoint, lines
+from tests.support.runs import codes, last_checkpoint, lines
 
 SETTINGS = {"generate.max_tokens": 12, "train.batch_tokens": 64, "train.eval_every": 4}
 
 
+def unpacked(name, folder):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        archive.extractall(folder, filter="data")
+    for path in folder.rglob("*.json"):
+        path.write_text(
+            path.read_text().replace("@TARGET@", "@ROOT@/run/target").replace("@ROOT@", str(folder))
+        )
+    return folder / "run"
+
+
 @pytest.fixture
 def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("run-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    for path in tmp_path.rglob("*.json"):
-        path.write_text(path.read_text().replace("@TARGET@", str(tmp_path / "run/target")))
-    return tmp_path / "run"
+    return unpacked("run-1.tar.xz", tmp_path)
+
+
+@pytest.fixture
+def greedy(tmp_path):
+    return unpacked("run-2.tar.xz", tmp_path)
 
 
 def again(old, out, changed=None, **more):
@@ -59,3 +74,45 @@ def test_from_it_a_new_head_gets_todays_defaults_and_what_was_chosen(old, tmp_pa
     new = Run(tmp_path / "new")
     assert (new.recipe.train.epochs, new.recipe.train.batch_tokens) == (None, 64)
     assert new.start()["method"]["weight_decay"] > 0
+
+
+def from_its_log(greedy, out, **more):
+    options = {"target": greedy.parent / "target", "traffic": greedy.parent / "vllm.log", "epochs": 4}
+    return eagle_train.distill(out=out, settings=SETTINGS, **options, **more)
+
+
+def replies(run):
+    return {row["key"]: row["reply"] for row in lines(run / "replies.jsonl")}
+
+
+def test_a_greedy_run_makes_its_other_replies_greedily_and_says_so(greedy, tmp_path, caplog):
+    later = "report.*", "head", "start*", "checkpoints", "metrics.jsonl", "outcome.json", "shard-*"
+    out = shutil.copytree(greedy, tmp_path / "out", ignore=shutil.ignore_patterns(*later))
+    (out / "replies.jsonl").write_text("".join((out / "replies.jsonl").read_text().splitlines(True)[:5]))
+    for _ in range(2):
+        report = from_its_log(greedy, out)
+    assert replies(out) == replies(greedy) and report["sampling"] == {"0.0": 24}
+    assert "sampling_mismatch" in codes(report) and "began with 0.0 for the temperature" in caplog.text
+    assert from_its_log(greedy, tmp_path / "new")["sampling"] == {"0.7": 24}
+
+
+def test_it_trains_on_to_the_weights_that_its_release_reached(greedy, tmp_path):
+    out = shutil.copytree(greedy, tmp_path / "out", ignore=shutil.ignore_patterns("report.*", "head"))
+    max(out.glob("checkpoints/step-*")).unlink()
+    from_its_log(greedy, out)
+    torch.testing.assert_close(last_checkpoint(out), last_checkpoint(greedy), atol=2e-4, rtol=1e-3)
+
+
+def test_its_report_is_judged_anew_without_its_states(greedy):
+    before = json.loads((greedy / "report.json").read_text())
+    shutil.rmtree(greedy / "features")
+    report = from_its_log(greedy, greedy)
+    assert all(report[key] == before[key] for key in before.keys() - {"verdict", "findings"})
+    speed = [check["message"] for check in (each["verdict"]["checks"][1] for each in (before, report))]
+    assert "k = 1," in speed[0] and "k = 3," in speed[1] and speed[1] in (greedy / "report.html").read_text()
+
+
+def test_from_it_no_reply_is_made_again(greedy, tmp_path):
+    report = from_its_log(greedy, tmp_path / "new", from_run=greedy)
+    assert replies(tmp_path / "new") == replies(greedy) and "sampling_mismatch" in codes(report)
+    assert "sampling_mismatch" in codes(eagle_train.evaluate(greedy / "head", from_run=greedy))

@@ -166,6 +166,7 @@ def test_resumed_from_one_rank_to_two_and_back_with_one_wandb_run(alone, tmp_pat
         and len({log.name for log in logs}) == 1
         and b"validation_acceptance_length" in max(logs).read_bytes()
     )
+    assert not list(tmp_path.glob("wandb/*/files/requirements.txt"))
 
 
 def test_a_killed_rank_ends_the_job_and_the_rerun_finishes(alone, tmp_path):

@@ -23,7 +23,7 @@ class Mock:
             list(layers),
             record_layers,
         )
-        self.context, self.key = context, key
+        self.context, self.key, self.version = context, key, "0.32.0"
         self.fault = lambda text, attempt: None
         """Names the fault for a completion, from its prompt's text and how often that was sent before."""
         self.chat_prefix, self.rows_written = [], 0
@@ -97,6 +97,8 @@ class Mock:
 
     def answer(self, path, body):
         """The status, the JSON, and any fault in sending it."""
+        if path == "/version" and self.version:
+            return 200, {"version": self.version}, None
         if path == "/v1/models":
             return (
                 200,

@@ -1,6 +1,8 @@
 """Gateways, tracing, and the engines' request logs."""
 
 import json
+from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 
@@ -135,6 +137,29 @@ def test_vllm_lines_interleave(load, chat):
         suffix=".log",
     )
     assert (found.texts, found.skipped) == ([["a"], ["b", "It's B"], ["c"]], {})
+
+
+def test_vllms_own_sampling_wins_over_a_bodys_and_turns_still_fold(load, chat):
+    def served(key, body, params):
+        return (
+            f"Request {key} JSON body: {json.dumps(body)}",
+            f"Received request {key}: params: SamplingParams({params})",
+        )
+
+    found = load(
+        log(
+            *served(
+                "a", chat("q"), "n=1, temperature=0.6, top_k=20, seed=None, max_tokens=500, regex='x=1.2.3'"
+            ),
+            *served("b", chat("q", "r", "s", temperature=0.001), "temperature=0.01, max_tokens=480"),
+        ),
+        suffix=".log",
+    )
+    assert [request.sampling for request in found.requests] == [
+        Sampling(temperature=0.6, top_k=20, max_tokens=500),
+        Sampling(temperature=0.01, max_tokens=480),
+    ]
+    assert load(found.rows).requests == [replace(r, source=ANY) for r in found.requests]
 
 
 def test_vllm_rendered_prompts_and_their_faults(load, chat):

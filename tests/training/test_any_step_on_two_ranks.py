@@ -13,7 +13,7 @@ from eagle_train.training.schedule import share
 from tests.support.drawn_steps import LIVE_ROWS, MICRO_BATCH, ROWS, TIME_LIMIT, draw_cases
 
 CASES = list(draw_cases())
-TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.01}
 """In bfloat16, rounding depends on which samples share a batch. A misplaced gradient is off by about 1."""
 
 

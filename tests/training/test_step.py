@@ -140,3 +140,13 @@ def test_bfloat16_stays_close_with_huge_states():
     got = objective(pack([rounded]))[0]
     assert got.dtype == torch.float32
     assert got.item() == pytest.approx(want.item(), rel=0.02)
+
+
+def test_the_teachers_probabilities_are_not_rounded_in_bfloat16():
+    """A logit near 40 that is rounded to bfloat16 moves its probability by up to 13%."""
+    head, member = random_head(), sample(*SAMPLES[2])
+    rows = (8 * output_layer()).bfloat16()
+    logits = member.final @ rows.double().T
+    batch = pack([replace(member, final=member.final.bfloat16(), log_norm=logits.logsumexp(-1).float())])
+    got = Objective(head, rows[head.draft_ids], METHOD).bfloat16()._targets(batch, slice(None)).probabilities
+    torch.testing.assert_close(got.double(), logits.softmax(-1)[1:, head.draft_ids], rtol=0, atol=1e-4)
