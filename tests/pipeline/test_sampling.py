@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import eagle_train
@@ -72,14 +73,15 @@ def test_a_run_keeps_the_defaults_with_which_it_began(plain, traffic, tmp_path):
 
 
 def test_diagnose_blames_sampling_and_not_the_head(plain, traffic, tmp_path):
-    """The target's layers are silenced, so that its top token is easy to learn."""
-    weights = load_file(plain / "model.safetensors")
-    silent = {name: 0 * weights[name] for name in weights if "o_proj" in name or "down_proj" in name}
-    save_file(weights | silent, plain / "model.safetensors", {"format": "pt"})
+    """Each token gets three twins, so the target's top token is easy to learn, and a quarter of samples take it."""
+    weights, ids = load_file(plain / "model.safetensors"), torch.arange(tiny.VOCAB)
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"][ids - ids % 4]
+    weights["lm_head.weight"] = weights["lm_head.weight"][ids - ids % 4] * (20 - 1e-4 * (ids % 4))[:, None]
+    save_file(weights, plain / "model.safetensors", {"format": "pt"})
     own = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(250, seed=1))
     settings = {"train.eval_every": 1000, "train.batch_tokens": 256}
     head = eagle_train.train(
         target=plain, traffic=own, out=tmp_path / "run", max_tokens=40, settings=settings
     )["head"]
     result = eagle_train.diagnose(head, target=plain, traffic=traffic, limit=12, max_tokens=24)
-    assert result["acceptance_length"] < 1.2 and codes(result) == ["sampling"]
+    assert result["acceptance_length"] < 1.4 and codes(result) == ["sampling"], result["findings"]

@@ -254,7 +254,7 @@ def pretended():
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "get_device_properties": lambda *_: properties,
-        "get_device_capability": lambda *_: (9, 0),
+        "get_device_capability": lambda *_, **__: (9, 0),
         "get_device_name": lambda *_: properties.name,
         "mem_get_info": lambda *_: (record.free_bytes, TOTAL_BYTES),
         "is_current_stream_capturing": lambda: False,
