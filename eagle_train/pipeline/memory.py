@@ -33,7 +33,11 @@ def parameter_counts(spec: HeadSpec, method: Method) -> tuple[int, int, int]:
     head = outline(spec)
     total, output = sum(p.numel() for p in head.parameters()), head.lm_head.weight.numel()
     trained = total - output * method.freeze_output
-    return total, trained, 2 * trained + (trained if method.optimizer == "adamw" else trained - total + output)
+    return (
+        total,
+        trained,
+        2 * trained + (trained if method.optimizer == "adamw" else trained - total + output),
+    )
 
 
 def _step_peak(spec: HeadSpec, method: Method, rows: Rows, size: int, on_gpu: bool) -> float:
@@ -69,7 +73,9 @@ def _step_peak(spec: HeadSpec, method: Method, rows: Rows, size: int, on_gpu: bo
     # The context's gradient, one step's part of it, and their sum. The kernel takes a long context in spans.
     span = min(rows.total, fused_attention.most_elements * size // padded[1]) if on_gpu else rows.total
     backward = size * trained + 4 * output + context + span * (2 * padded[1] + padded[2])
-    recomputed = size * trained + context + CONTEXT_CHUNK * (fusing + entering) + (4 + size) * head.fc.weight.numel()
+    recomputed = (
+        size * trained + context + CONTEXT_CHUNK * (fusing + entering) + (4 + size) * head.fc.weight.numel()
+    )
     return max(kept + max(loss, backward), recomputed * chunked)
 
 
@@ -89,6 +95,9 @@ def peak_bytes(recipe: Recipe, spec: HeadSpec, method: Method, rows: Rows, ranks
         largest = max(largest, spec.draft_vocab_size * spec.hidden_size)
     step = _step_peak(spec, method, rows, size, on_gpu)
     update = 16 * largest
-    if ranks > 1 or compute.zero_stage:  # Ranks reduce in float32, a bucket or a larger matrix at a time.
-        update = max(update, size * (trained + BUCKET) + 8 * max(largest, BUCKET) * on_gpu)
+    if (
+        ranks > 1 or compute.zero_stage
+    ):  # Ranks reduce in float32: ZeRO 1 all at once, and 2 by bucket or matrix.
+        reduced = 4 * trained if compute.zero_stage == 1 else 14 * largest + size * BUCKET * on_gpu
+        update = max(update, size * trained + reduced)
     return round(PROCESS_BYTES + held + max(step, update))
