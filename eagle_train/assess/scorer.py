@@ -1,15 +1,13 @@
 """Score a head where that is fastest: on a GPU, in the type and with the attention that training has there."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-
-import torch
 
 from eagle_train.head.network import Head, outline
 from eagle_train.head.rope import RopeSpec
 from eagle_train.ops.attention import Attention, tiled_attention
-from eagle_train.ops.devices import own_device
+from eagle_train.ops.devices import gpu_is_full, own_device
 from eagle_train.progress import log
 from eagle_train.recipe.model import ComputeSettings
 from eagle_train.records import Features
@@ -44,17 +42,19 @@ class Scorer:
     def leave_the_gpu(self) -> None:
         vars(self).pop("_placed", None)
 
-    def _scores(self, samples: Iterable[Features], k: int, rope: RopeSpec) -> Iterator[Scored]:
-        for members in batches(samples):
-            try:
-                head, kernel = self._placed
-                yield from score(head if rope == head.spec.rope else _twin(head, rope), members, k, kernel)
-            except torch.OutOfMemoryError:
-                if not self._warned:
-                    log.warning("The GPU has too little free memory, so some replies are scored on the CPU.")
-                self._warned = True
-                yield from score(_twin(self.head, rope), members, k)
+    def _batch(self, members: list[Features], k: int, rope: RopeSpec) -> list[Scored]:
+        try:
+            head, kernel = self._placed
+            return score(head if rope == head.spec.rope else _twin(head, rope), members, k, kernel)
+        except RuntimeError as error:
+            if not gpu_is_full(error):
+                raise
+        if not self._warned:
+            log.warning("The GPU has too little free memory, so some replies are scored on the CPU.")
+        self._warned = True
+        return score(_twin(self.head, rope), members, k)
 
     def score(self, samples: Iterable[Features], k: int, rope: RopeSpec | None = None) -> list[Scored]:
         """`rope` takes the place of the head's own."""
-        return list(self._scores(samples, k, rope or self.head.spec.rope))
+        rope = rope or self.head.spec.rope
+        return [scored for members in batches(samples) for scored in self._batch(members, k, rope)]

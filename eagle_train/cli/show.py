@@ -48,7 +48,7 @@ def _verdict(result: Result) -> dict[str, Any]:
         return {}
     failed = " ".join(check["message"] for check in result["verdict"]["checks"] if not check["passed"])
     not_run = " ".join(result["verdict"]["not_run"])
-    passed = "Ship it, once the checks that did not run have passed." if not_run else "Ship it."
+    passed = "Ship it, but some checks did not run." if not_run else "Ship it."
     return {
         "Report": result["report"],
         "Verdict": f"Do not ship it. {failed}" if failed else passed,

@@ -98,6 +98,11 @@ def _head_findings(spec: HeadSpec, vllm: Vllm) -> Iterator[Finding]:
         yield Finding(
             "engine_support", "error", f"vLLM {vllm.version} has no {names}, as this head needs.", fix
         )
+    if flags.value_of(vllm.args, "--config") is not None:
+        message = "The flags in the --config file of server.args were not checked."
+        yield Finding(
+            "not_run", "warning", message, "Put those for parallelism and sampling in server.args itself."
+        )
     stages = flags.count_of(vllm.args, "--pipeline-parallel-size", "-pp")
     if stages > 1 and (vllm.release or PIPELINES) < PIPELINES:
         message = f"vLLM {vllm.version} serves no head under pipeline parallelism."

@@ -19,6 +19,13 @@ def own_device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
+def gpu_is_full(error: RuntimeError) -> bool:
+    """A tensor, a context and cuBLAS's scratch space each fail with another error."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        sign in str(error) for sign in ("CUDA error: out of memory", "ALLOC_FAILED")
+    )
+
+
 @contextmanager
 def without_cudnn() -> Iterator[None]:
     """For attention whose lengths change at every call: cuDNN would make a new plan for each."""

@@ -28,6 +28,6 @@ def brief(session: Session, rows: list[Row], *, asks: bool, training: bool) -> N
     findings = vllm_findings(spec, target, vllm) + command_findings(
         recipe, target, spec, release=vllm.release, extraction=launches
     )
-    for finding in findings + sampling_findings(recipe, target):
+    for finding in findings + sampling_findings(recipe, target) + session.state_findings():
         outcome = ' As it is, the verdict will be "do not ship".' * (finding.severity == "error")
         log.warning("%s", f"{finding.message}{outcome} {finding.fix}".strip())

@@ -38,11 +38,20 @@ def disk_findings(needed: int, folder: Path) -> list[Finding]:
     ]
 
 
+def _free_on(index: int) -> tuple[int, int]:
+    """The free bytes, and all. NVML is asked first, as CUDA would leave a context of ours on that GPU."""
+    try:
+        size = torch.cuda.get_device_properties(index).total_memory
+        return size - torch.cuda.device_memory_used(index), size
+    except Exception:  # NVML's package may be absent, and it has errors of its own.
+        return torch.cuda.mem_get_info(index)
+
+
 def _free_on_the_gpus(ranks: int) -> tuple[int, int]:
     """The least that is free on a GPU that this node's ranks take, and that GPU's size."""
     release_memory()
     here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if launched() else ranks
-    return min(torch.cuda.mem_get_info(index) for index in range(min(here, torch.cuda.device_count())))
+    return min(map(_free_on, range(min(here, torch.cuda.device_count()))))
 
 
 def memory_findings(recipe: Recipe, spec: HeadSpec, workload: estimate.Workload | None) -> list[Finding]:
@@ -79,4 +88,9 @@ def refuse_what_cannot_fit(
         raise InputError(findings[0].message, findings[0].fix)
     for finding in memory_findings(recipe, spec, workload) if training else ():
         tokens = f"{workload.longest_reply:,}"
-        log.warning("A reply of %s tokens would not fit. %s Lower --max-tokens. %s", tokens, finding.message, finding.fix)
+        log.warning(
+            "A reply of %s tokens would not fit. %s Lower --max-tokens. %s",
+            tokens,
+            finding.message,
+            finding.fix,
+        )

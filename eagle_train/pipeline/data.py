@@ -85,6 +85,7 @@ class DataStages:
                 stride = -(-len(run.rows) // PREFLIGHT_REQUESTS)
                 teacher.check_context(list(islice(self.requests(), 0, None, stride)))
             run.state["capture"] = teacher.mode
+            run.state["unchecked"] = teacher.checks.missed if isinstance(teacher, ServedTeacher) else ""
             run.save()
             if unanswered and self.requests:
                 results = self._answers(teacher, unanswered)
@@ -151,6 +152,7 @@ def data_summary(run: Run) -> dict[str, Any]:
             Counter(run.skipped[row.key]["reason"] for row in run.rows if row.key in run.skipped)
         ),
         "capture": run.state.get("capture"),
+        "unchecked": run.state.get("unchecked") or None,
         "captured": sum(row.key in run.store for row in run.rows),
         "streamed": sum(row.key not in run.store and bool(run.sizes(row.key)) for row in run.rows),
         "stored_bytes": run.store.size(),

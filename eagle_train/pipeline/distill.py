@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -13,6 +14,7 @@ from eagle_train.pipeline import finish
 from eagle_train.pipeline.briefing import brief
 from eagle_train.pipeline.capacity import refuse_what_cannot_fit
 from eagle_train.pipeline.data import DataStages, data_summary
+from eagle_train.pipeline.engine import for_any_engine
 from eagle_train.pipeline.fit import schedule_of
 from eagle_train.pipeline.launch import check_compute, streams_from_a_launched_server, trainer
 from eagle_train.pipeline.options import Location, Locations, Options, listed
@@ -22,7 +24,7 @@ from eagle_train.pipeline.run import Row, Run, locked
 from eagle_train.pipeline.sampling import temperature_of
 from eagle_train.pipeline.session import Session, settings_of
 from eagle_train.processes import release_memory
-from eagle_train.records import Request
+from eagle_train.records import Finding, Request
 from eagle_train.teacher.served.managed import managed_server
 from eagle_train.traffic import Traffic, open_traffic
 
@@ -124,7 +126,8 @@ def _run(
             }
         report = finish.current_report(session, summary)
         if settings.hub.repo:
-            report["hub"] = publish(folder / "head", settings, session.target, report["findings"])
+            findings = for_any_engine([Finding(**found) for found in report["findings"]], session.vllm)
+            report["hub"] = publish(folder / "head", settings, session.target, list(map(asdict, findings)))
         return report
 
 

@@ -10,6 +10,7 @@ from eagle_train.head.spec import HeadSpec
 from eagle_train.pipeline.run import Run
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
+from eagle_train.records import Finding
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.served.http import Server
 
@@ -37,3 +38,13 @@ def refuse_what_needs_a_later_vllm(spec: HeadSpec, target: TargetSpec, vllm: Vll
     )
     if errors and not later:
         raise InputError(errors[0].message, errors[0].fix)
+
+
+def for_any_engine(findings: list[Finding], vllm: Vllm) -> list[Finding]:
+    """Where no vLLM is known, the head may be meant for SGLang, so what only vLLM lacks is no error."""
+    return [
+        replace(found, severity="warning")
+        if (vllm.version, found.code, found.severity) == (None, "engine_support", "error")
+        else found
+        for found in findings
+    ]

@@ -140,7 +140,9 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
     longest = min(recipe.generate.max_tokens, spec.max_position_embeddings)
     if workload:
         prompts = workload.distinct_prompt_tokens / max(workload.reply_tokens, 1)
-        live = min(steps(recipe, spec, workload)[1] // ranks + 1, math.ceil(live / (1 + CONTEXT_ROW_COST * prompts)))
+        live = min(
+            steps(recipe, spec, workload)[1] // ranks + 1, math.ceil(live / (1 + CONTEXT_ROW_COST * prompts))
+        )
         context, longest = workload.longest_prompt + round(live * prompts), workload.longest_reply
     rows = memory.Rows(live=max(live, longest), total=max(live, longest) + context)
     return memory.peak_bytes(recipe, spec, _method(recipe, spec, workload), rows, ranks, on_gpu)

@@ -149,6 +149,7 @@ def current_report(session: Session, traffic: dict[str, Any] | None) -> dict[str
     def judge(result: dict[str, Any]) -> dict[str, Any]:
         answered = (row for row in run.rows if row.key in run.journal and row.key not in run.skipped)
         own = [finding for finding in result["findings"] if finding["code"] in MEASURED]
+        own += map(asdict, session.state_findings())
         result = result | {"findings": own, "sampling": mix(row.temperature for row in answered)}
         return judged(result, head, recipe, target, spec, session.vllm)
 

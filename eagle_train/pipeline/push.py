@@ -81,7 +81,7 @@ def push(
         inherited = run.recipe.flat("target") | {
             f"server.{key}": getattr(run.recipe.server, key) for key in ("args", "env")
         }
-        inherited["server.vllm_version"] = run.state.get("vllm_version")
+        inherited["server.vllm_version"] = run.recipe.server.vllm_version or run.state.get("vllm_version")
         options["settings"] = inherited | dict(options.get("settings") or {})
     if resolve(recipe, options).target.model is None:
         options["target"] = read_head_config(head, None).target

@@ -7,7 +7,7 @@ from dataclasses import fields
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding, Request, Sampling
-from eagle_train.target.sampling import server_defaults
+from eagle_train.target.sampling import server_defaults, unreadable_source
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.jobs import settled
 
@@ -36,6 +36,11 @@ def announce(temperatures: Iterable[float | None]) -> None:
 
 def sampling_findings(recipe: Recipe, target: TargetSpec) -> list[Finding]:
     """`target` has the defaults with which a run began."""
+    if unreadable_source(recipe.server.args):
+        message = (
+            "The --generation-config in server.args cannot be read here, so its sampling was not followed."
+        )
+        return [Finding("not_run", "warning", message, "Copy that folder here, or set generate.temperature.")]
     used, served = (recipe.generate.sampling().over(x) for x in (target.sampling, as_served(recipe, target)))
     names = (field.name for field in fields(Sampling))
     if (name := next((name for name in names if getattr(used, name) != getattr(served, name)), None)) is None:

@@ -15,6 +15,7 @@ from eagle_train.pipeline.run import Row, Run, held_out_first
 from eagle_train.pipeline.sampling import as_served
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
+from eagle_train.records import Finding
 from eagle_train.target.repository import Repository
 from eagle_train.target.sampling import greedy_defaults
 from eagle_train.target.spec import STREAM_VARIABLE, TargetSpec
@@ -54,12 +55,9 @@ def fingerprints(recipe: Recipe, aux_layers: tuple[int, ...]) -> dict[str, dict[
     replies = target | recipe.flat("generate")
     training = recipe.flat("traffic", "head", "train") | {"eval.k": recipe.eval.k}
     del training["traffic.limit"]
-    states: dict[str, Any] = {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype}
-    if STREAM_VARIABLE in recipe.server.env:
-        states[STREAM_VARIABLE] = recipe.server.env[STREAM_VARIABLE]
     return {
         "replies": replies,
-        "features": replies | states,
+        "features": replies | {"head.aux_layers": list(aux_layers), "store.dtype": recipe.store.dtype},
         "training": training,
     }
 
@@ -110,7 +108,35 @@ class Session:
 
     @property
     def fingerprints(self) -> dict[str, dict[str, Any]]:
-        return fingerprints(self.recipe, self.head.aux_layers)
+        stages = fingerprints(self.recipe, self.head.aux_layers)
+        stages["features"] |= {} if self.doubts(self.run) else self._marks
+        return stages
+
+    @property
+    def _marks(self) -> dict[str, Any]:
+        """The server's settings that change this target's states, and that the preflight checks."""
+        stream = self.target.stream(self.recipe.server.env)
+        return (
+            {"whole_sums": True}
+            if self.target.reduces_late
+            else {}
+            if stream is None
+            else {STREAM_VARIABLE: stream}
+        )
+
+    def doubts(self, run: Run) -> bool:
+        """Whether vLLM gave its states before those settings were checked, for a target on which that went wrong."""
+        unchecked = self._marks.keys() - run.store.fingerprint.keys()
+        by_vllm = str(run.state.get("capture")).startswith("vLLM")
+        return bool(unchecked and len(run.store) and by_vllm and self._marks.get(STREAM_VARIABLE) != 1)
+
+    def state_findings(self) -> list[Finding]:
+        fault = (
+            "one rank's partial sums" if self.target.reduces_late else "without the last attention residual"
+        )
+        message = f"An earlier release captured this run's states, and they may be {fault}."
+        fix = f"Capture them again, and train: use a new --out with --from {self.run.folder}."
+        return [Finding("aux_layers", "error", message, fix)] * self.doubts(self.run)
 
     @cached_property
     def forgotten(self) -> set[str]:
@@ -151,9 +177,8 @@ class Session:
     def _suits(self, source: Run) -> bool:
         """Whether its states are of these layers, and at least as precise as asked."""
         precise = self.recipe.store.dtype == "int8" or source.store.fingerprint.get("store.dtype") != "int8"
-        stream = self.recipe.server.env.get(STREAM_VARIABLE, "0")
-        same_stream = source.store.fingerprint.get(STREAM_VARIABLE, stream) == stream
-        return precise and same_stream and source.has_layers(self.head.aux_layers)
+        alike = all(source.store.fingerprint.get(key, value) == value for key, value in self._marks.items())
+        return precise and alike and not self.doubts(source) and source.has_layers(self.head.aux_layers)
 
     def begin(self, rows: list[Row]) -> None:
         """Record the settings and the requests, and bring in the target's tensors and any work to reuse."""
@@ -168,7 +193,8 @@ class Session:
         if not len(run.journal):
             run.skipped = {}
         run.rows, run.sampling = rows, None if self.as_sent else self.target.sampling
-        run.state["vllm_version"] = self.vllm.version
+        if not self.recipe.server.vllm_version:
+            run.state["vllm_version"] = self.vllm.version
         run.state |= {"recipe": self.recipe.model_dump(mode="json"), "forgotten": sorted(self.forgotten)}
         if not run.exists:
             run.save()
@@ -198,11 +224,12 @@ class Session:
                 run.skipped.setdefault(row.key, source.skipped[row.key] | settled)
         if not self._suits(source):
             log.info(
-                "%s has no states of these aux layers and this type, so only its replies are reused.",
+                "%s has no states that suit this run's aux layers, type and server, so only its replies are reused.",
                 source.folder,
             )
         elif any(row.key in source.store and row.key not in run.store for row in run.rows):
             run.store.borrow(source.store, [row.key for row in held_out_first(run.rows)])
-            run.state.setdefault("capture", source.state.get("capture"))
+            for key in ("capture", "unchecked"):
+                run.state.setdefault(key, source.state.get(key))
         if returned := self.forgotten & set(run.store.records):
             run.store.remove(returned)

@@ -9,7 +9,7 @@ from eagle_train.assess.lossless import check_lossless, lossless_findings
 from eagle_train.errors import HeadError, InputError
 from eagle_train.formats.config import read_head_config
 from eagle_train.formats.folder import StoredHead, read_head
-from eagle_train.pipeline.engine import serving_vllm
+from eagle_train.pipeline.engine import for_any_engine, serving_vllm
 from eagle_train.pipeline.evaluation import Evaluation
 from eagle_train.pipeline.options import Location, Locations, Options, listed, resolve, target_of
 from eagle_train.recipe.load import shipped
@@ -18,6 +18,7 @@ from eagle_train.records import Features, Finding, Request, Sampling
 from eagle_train.target.model import LoadFailed, TargetModel
 from eagle_train.target.tensors import TargetTensors, read_tensors, wrong_tokens
 from eagle_train.target.tokenizer import Tokenizer
+from eagle_train.teacher.command_checks import command_findings
 from eagle_train.teacher.jobs import Job, Planner
 from eagle_train.traffic import open_traffic
 
@@ -131,9 +132,8 @@ def verify(
         served_context = max_model_len or result.get("max_model_len")
         vllm = serving_vllm(settings)
         checked = config_findings(head, spec, target, served_context, draft_max_model_len, vllm)
-        if vllm.version is None:  # The head may be meant for SGLang.
-            checked = [replace(f, severity="warning") if f.code == "engine_support" else f for f in checked]
-        findings = checked + findings
+        checked += command_findings(settings, target, spec, release=vllm.release, extraction=False)
+        findings = for_any_engine(checked, vllm) + findings
     return result | {
         "ok": all(f.severity != "error" for f in findings),
         "complete": all(f.code != "not_run" for f in findings),

@@ -16,7 +16,8 @@ def _given(args: Sequence[str], names: Sequence[str]) -> Iterator[tuple[range, l
     for at, word in enumerate(args):
         flag, equals, value = word.partition("=")
         name, *keys = flag.split(".")
-        if name.replace("_", "-") in names:
+        name = name.replace("_", "-")
+        if name in names or f"{name}-size" in names:  # vLLM takes abbreviations, and people type this one.
             follows = not equals and at + 1 < len(args) and not re.match(r"--?[a-zA-Z]", args[at + 1])
             yield range(at, at + 1 + follows), keys, args[at + 1] if follows else value
 

@@ -74,7 +74,9 @@ class ServerSettings(Section):
     @classmethod
     def _as_typed(cls, version: Any) -> Any:
         """YAML reads 0.20 as the number 0.2."""
-        return f"{version:.2f}" if isinstance(version, float) else version
+        if not isinstance(version, float):
+            return version
+        return f"{version:.2f}" if version < 0.5 else str(version)
 
 
 class StoreSettings(Section):

@@ -1,5 +1,6 @@
 """How vLLM samples for a request that leaves a setting out."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,23 @@ FILTERS = "top_p", "top_k", "min_p", "repetition_penalty"
 KEYS = "temperature", *FILTERS, "presence_penalty", "frequency_penalty", "max_new_tokens"
 
 
+def generation_source(args: Sequence[str]) -> str:
+    return flags.value_of(args, "--generation-config") or "auto"
+
+
+def unreadable_source(args: Sequence[str]) -> bool:
+    """Whether the flags name a folder that only the server has. The target's own config then stands in."""
+    source = generation_source(args)
+    return source not in ("auto", "vllm") and not os.access(Path(source, "generation_config.json"), os.R_OK)
+
+
 def server_defaults(generation: Mapping[str, Any], args: Sequence[str] = ()) -> Sampling:
     """From the target's generation config and the server's flags. vLLM never reads `do_sample`."""
-    source = flags.value_of(args, "--generation-config") or "auto"
+    source = generation_source(args)
     if source == "vllm":
         generation = {}
-    elif source != "auto":
-        fix = "Copy the folder that --generation-config names in server.args to this machine."
-        generation = read_json(Path(source, "generation_config.json"), fix)
+    elif source != "auto" and not unreadable_source(args):
+        generation = read_json(Path(source, "generation_config.json"), "Correct the file.")
     generation = {**generation, **flags.object_of(args, "--override-generation-config")}
     given = {key: generation[key] for key in KEYS if generation.get(key) is not None}
     if odd := [key for key, value in given.items() if type(value) not in (int, float)]:

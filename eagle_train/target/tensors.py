@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm
 
 from eagle_train.errors import InputError
 from eagle_train.files import digest
-from eagle_train.ops.devices import own_device
+from eagle_train.ops.devices import gpu_is_full, own_device
 from eagle_train.ops.linear import unrounded
 from eagle_train.progress import log
 from eagle_train.target.dequantize import read_matrix
@@ -26,7 +26,7 @@ NAMES = [
     ("language_model.embed_tokens", "language_model.norm", "language_model.lm_head"),
 ]
 """Each family's names for the embedding, the final norm and the output layer."""
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE, TOKENS_AT_ONCE = 256, 8192
 ROUNDING_MARGIN, FLOAT32_MARGIN = 0.25, 0.001
 """How far below the top logit a greedy token may lie, in standard deviations of the logits. Near-ties flip under
 rounding, by well under these margins. Another model's token lies about 4 below."""
@@ -62,33 +62,38 @@ class TargetTensors:
         """[G] from the top tokens' [G, 1] ids and log-probabilities. A target's own is of logits that it has rounded."""
         return (final.float() * self.output_rows(ids[:, 0])).sum(-1) - logprobs[:, 0]
 
+    def logits(self, final: Tensor) -> Tensor:
+        """For a check's few rows: on the CPU, and without a copy of the output layer."""
+        parts = [unrounded(final, rows) for rows in self.lm_head.split(TOKENS_AT_ONCE)]
+        return torch.cat(parts, -1) * self.spec.logit_scale
+
     @cached_property
     def _output(self) -> Tensor:
-        """The output layer, on the GPU if there is one with room."""
-        if (device := own_device()).type != "cpu":
-            try:
-                return self.lm_head.to(device)
-            except torch.OutOfMemoryError:
-                log.warning(
-                    "The GPU has no room for the target's output layer, so the CPU computes its logits."
-                )
-        return self.lm_head.float()
+        device = own_device()
+        return self.lm_head.float() if device.type == "cpu" else self.lm_head.to(device)
 
     def release(self) -> None:
-        """Give up that copy, until it is needed again."""
+        """Give up that copy of the output layer, until it is needed again."""
         vars(self).pop("_output", None)
 
-    def _logits(self, final: Tensor) -> Tensor:
-        return unrounded(final.to(self._output.device), self._output).mul_(self.spec.logit_scale)
-
-    def logits(self, final: Tensor) -> Tensor:
-        return self._logits(final).cpu()
+    def _summarised(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        output, scale = self._output, self.spec.logit_scale
+        parts = [
+            summarise(unrounded(rows, output) * scale) for rows in final.to(output.device).split(ROWS_AT_ONCE)
+        ]
+        ids, logprobs, log_norm = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+        return ids, logprobs, log_norm
 
     def summarise(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The one pass over the whole vocabulary: top ids [G, 1], their log-probabilities, log-normalisers [G]."""
-        parts = [summarise(self._logits(rows)) for rows in final.split(ROWS_AT_ONCE)]
-        ids, logprobs, log_norm = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
-        return ids, logprobs, log_norm
+        try:
+            return self._summarised(final)
+        except RuntimeError as error:
+            if not gpu_is_full(error):
+                raise
+        log.warning("The GPU has no room for the target's output layer, so the CPU computes its logits.")
+        vars(self)["_output"] = self.lm_head.float()
+        return self._summarised(final)
 
     def save(self, path: Path) -> None:
         tensors = dict(zip(NAMES[0], (self.embedding, self.stored_norm, self.lm_head), strict=True))

@@ -85,3 +85,10 @@ def test_diagnose_blames_sampling_and_not_the_head(plain, traffic, tmp_path):
     )["head"]
     result = eagle_train.diagnose(head, target=plain, traffic=traffic, limit=12, max_tokens=24)
     assert result["acceptance_length"] < 1.4 and codes(result) == ["sampling"], result["findings"]
+
+
+def test_a_generation_config_that_only_the_server_has_stops_nothing(run, tmp_path):
+    settings = {"server.args": ["--generation-config", str(tmp_path)]}
+    assert "not_run" in codes(eagle_train.evaluate(run / "head", from_run=run, settings=settings))
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.4}')
+    assert server_defaults({}, settings["server.args"]) == Sampling(0.4)

@@ -23,9 +23,9 @@ def norms(config):
     return [name for name in NORMS if config[name]]
 
 
-def of_class(target, folder, architecture):
+def of_class(target, folder, architecture, **more):
     config = shutil.copytree(target, folder) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [architecture]} | more))
     return folder
 
 
@@ -99,7 +99,7 @@ def test_a_finished_run_is_judged_for_the_version_that_is_named_later(run, targe
     arguments = "distill", "--target", target, "--traffic", traffic, "--out", out, *SMALL_FLAGS
     old = cli_json(*arguments, "--set=server.vllm_version=0.19", status=1)
     assert codes(old, "error") == ["engine_support"] and "has no fc_norm" in (out / "report.html").read_text()
-    assert not codes(cli_json(*arguments, "--set=server.vllm_version=0.32"), "error")
+    assert not codes(cli_json(*arguments), "error")
 
 
 def test_a_target_without_eagle3_is_named_first_and_does_not_ship(long_run, target, traffic, tmp_path):
@@ -130,7 +130,8 @@ def test_a_target_without_eagle3_is_named_first_and_does_not_ship(long_run, targ
         ("LlamaForCausalLM", "llama", Vllm("0.11.0"), "not_run"),
         ("", "llama", Vllm(), "not_run"),
         ("LlamaForCausalLM", "llama", Vllm("0.29.0", ["-pp", "2"]), "error"),
-        ("LlamaForCausalLM", "llama", Vllm(None, ["--tensor-parallel-size=4"]), "error"),
+        ("LlamaForCausalLM", "llama", Vllm(None, ["--tensor-parallel=4"]), "error"),
+        ("LlamaForCausalLM", "llama", Vllm(None, ["--config", "prod.yaml"]), "not_run"),
         ("LlamaForCausalLM", "llama", Vllm(None, ["-tp", "2", "-pp", "$STAGES"]), None),
     ],
 )
@@ -167,3 +168,43 @@ def test_a_check_that_did_not_run_does_not_read_as_passed(long_run, target, tmp_
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", offline)
     failed = cli_json("verify", long_run / "head", "--target", target, status=1)
     assert (failed["ok"], codes(failed, "error")) == (False, ["not_run"])
+
+
+def test_verify_knows_the_layouts_that_cannot_serve(run, target, tmp_path):
+    glm = of_class(target, tmp_path / "glm", "GlmMoeDsaForCausalLM", model_type="glm_moe_dsa")
+    result = cli_json(
+        "verify", run / "head", "--target", glm, "--config-only", "--set=server.args=[-tp, '2']", status=1
+    )
+    assert codes(result, "error") == ["aux_layers"]
+
+
+@pytest.fixture
+def extracted(target, traffic, tmp_path):
+    """Make a run through an extraction server, for the tiny target with other keys in its config."""
+
+    def extracted(**config):
+        other = of_class(target, tmp_path / "target", "LlamaForCausalLM", **config)
+        options = {"target": other, "traffic": traffic, "limit": 12, "out": tmp_path / "run", "max_tokens": 8}
+        with serving(Mock(target, tmp_path)) as server:
+            return options, eagle_train.distill(server=server.url, **options)
+
+    return extracted
+
+
+def test_states_that_an_earlier_release_took_unchecked_do_not_ship_and_are_not_reused(
+    extracted, target, tmp_path
+):
+    options, report = extracted(model_type="glm_moe_dsa")
+    assert not codes(report, "error") and "the parallel layout" in report["verdict"]["not_run"][-1]
+    manifest = options["out"] / "features/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"whole_sums"', '"another"'))
+    assert [codes(eagle_train.distill(**options), "error") for _ in range(2)] == [["aux_layers"]] * 2
+    with serving(Mock(target, tmp_path)) as server:
+        again = eagle_train.distill(from_run=options["out"], server=server.url, out=tmp_path / "new")
+    assert len(server.prompts) > 12 and not codes(again, "error")
+
+
+def test_kimi_k3s_streams_are_not_mixed(extracted):
+    options, _ = extracted(attn_res_block_size=4)
+    with pytest.raises(eagle_train.InputError, match="RES_STREAM = 0, not 1"):
+        eagle_train.distill(settings={"server.env": {"VLLM_KIMI_K3_AUX_ATTN_RES_STREAM": "1"}}, **options)

@@ -90,6 +90,8 @@ def _not_run(result: Mapping[str, Any]) -> list[str]:
     missing = [f"{f['message']} {f['fix']}".strip() for f in result["findings"] if f["code"] == "not_run"]
     if (runtime := result.get("runtime", {"reason": "`verify` runs this check"})).get("reason"):
         missing.append(f"Lossless generation was not checked: {runtime['reason']}.")
+    if unchecked := result.get("data", {}).get("unchecked"):
+        missing.append(f"Not checked on the teacher's servers: {unchecked}.")
     return missing
 
 

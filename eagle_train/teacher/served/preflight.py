@@ -40,9 +40,13 @@ class Checks:
     def not_run(self, check: str, obstacle: str) -> None:
         self._obstacles[check] = obstacle
 
+    @property
+    def missed(self) -> str:
+        return "; ".join(f"{check} ({obstacle})" for check, obstacle in self._obstacles.items() if obstacle)
+
     def tell(self) -> None:
         passed = ", ".join(check for check, obstacle in self._obstacles.items() if not obstacle)
-        missed = "; ".join(f"{check} ({obstacle})" for check, obstacle in self._obstacles.items() if obstacle)
+        missed = self.missed
         (log.warning if missed else log.info)(
             "On the teacher's servers, checked: %s.%s These checks do not show that vLLM can serve the head.",
             *(passed or "only that they answer", f" Not checked: {missed}." if missed else ""),
