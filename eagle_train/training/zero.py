@@ -57,8 +57,11 @@ class InOneOrder(nn.Module):
 
 def join_ranks(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> None:
     """Start the process group. DeepSpeed would clone it for the gradients, with NCCL's 10 minutes for a limit."""
+    import deepspeed.ops
     from deepspeed.utils import groups
 
+    # On a CPU it would spend minutes compiling this operator, which only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
     groups._WORLD_GROUP = dist.new_group(timeout=timeout)

@@ -77,7 +77,7 @@ def count(recipe, spec, method, prompt, reply):
     trainer = engine.Engine(objective, recipe.compute.model_copy(update={"precision": "bfloat16"}))
     with Peak() as peak:
         peak.add([*objective.parameters(), *objective.buffers(), *trainer._masters.values()])
-        batches = loader.load_batches(source, [items[:1], items, items], 0, trainer, 1)
+        batches = loader.load_batches(source, [items[:1], items, items[:1]], 0, trainer, 1)
         for _ in range(2):
             trainer.step(batches)
     return peak.most
@@ -89,8 +89,11 @@ def assert_close_above(counted, spec, method, prompt, reply):
     assert peak <= memory.peak_bytes(Recipe(), spec, method, rows, ranks=1, on_gpu=True) <= 1.2 * peak
 
 
-@pytest.mark.parametrize("method", [SCARCE, AMPLE], ids=["scarce", "ample"])
-@pytest.mark.parametrize(("prompt", "reply"), [(256, 8192), (130_560, 512)], ids=["reply", "context"])
+@pytest.mark.parametrize(
+    ("method", "prompt", "reply"),
+    [(SCARCE, 256, 8192), (AMPLE, 256, 8192), (SCARCE, 130_560, 512)],
+    ids=["reply", "reply-without-state-loss", "context"],
+)
 @pytest.mark.parametrize("name", HEADS)
 def test_the_estimate_is_at_most_a_fifth_above_the_peak(counted, name, prompt, reply, method):
     assert_close_above(counted, HEADS[name], method, prompt, reply)

@@ -180,10 +180,12 @@ def test_verify_knows_the_layouts_that_cannot_serve(run, target, tmp_path):
 
 @pytest.fixture
 def extracted(target, traffic, tmp_path):
-    """Make a run through an extraction server, for the tiny target with other keys in its config."""
+    """Make a run through an extraction server, for the tiny target's three tensors with other keys in its config."""
 
     def extracted(**config):
-        other = of_class(target, tmp_path / "target", "LlamaForCausalLM", **config)
+        other = edited(
+            target, tmp_path / "target", config, lambda x: {k: x[k] for k in x if "layers" not in k}
+        )
         options = {"target": other, "traffic": traffic, "limit": 12, "out": tmp_path / "run", "max_tokens": 8}
         with serving(Mock(target, tmp_path)) as server:
             return options, eagle_train.distill(server=server.url, **options)

@@ -5,6 +5,7 @@
 The cases depend on a seed alone. One start of DeepSpeed serves them all.
 """
 
+import gc
 import json
 import random
 import sys
@@ -125,6 +126,7 @@ def main(folder, rank=None):
 
         kind = ZeroEngine
         join_ranks(dist.FileStore(str(folder / "store"), 2), int(rank), 2, TIME_LIMIT)
+    gc.freeze()  # DeepSpeed collects garbage many times at each start.
     outcome = {"cases": []}
     for case in draw_cases():
         engine, results = train(kind, case, folder / f"config-{rank}.json")
