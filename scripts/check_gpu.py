@@ -121,10 +121,8 @@ def distill(check: Check) -> dict:
     except AssertionError as error:
         log = check.head.with_name("ranks.log")
         raise AssertionError(f"{error}\n{log.read_text()[-3000:] if log.exists() else ''}") from None
-    losses, longest = (
-        check.losses("zero"),
-        json.loads((check.head / "config.json").read_text())["eagle_train"],
-    )
+    losses = check.losses("zero")
+    longest = json.loads((check.head / "config.json").read_text())["eagle_train"]
     assert report["runtime"]["status"] == "passed", report["runtime"]
     assert longest["trained_context"] > 8192 and losses[-1] < losses[0], (longest, losses)
     return {"ranks": ranks, "acceptance_length": report["acceptance_length"], "steps": len(losses)}

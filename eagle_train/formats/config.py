@@ -87,9 +87,11 @@ def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:
 
 def served_rope_findings(source: str | Path, spec: HeadSpec, vllm: Vllm) -> list[Finding]:
     """Where a vLLM that runs on transformers 4 would read another base from this very file."""
+    if vllm.release is None or vllm.release > LAST_ON_TRANSFORMERS_4:
+        return []
     config = Repository.at(source).json("config.json")
     theta = config.get("transformer_layer_config", config).get("rope_theta", 10000.0)
-    if theta == spec.rope.rope_theta or vllm.release is None or vllm.release > LAST_ON_TRANSFORMERS_4:
+    if theta == spec.rope.rope_theta:
         return []
     message = (
         f"On transformers 4, vLLM {vllm.version} would give this head a rope base of {theta:,.0f}, "

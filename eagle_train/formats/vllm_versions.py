@@ -103,11 +103,11 @@ def _head_findings(spec: HeadSpec, vllm: Vllm) -> Iterator[Finding]:
         yield Finding(
             "not_run", "warning", message, "Put those for parallelism and sampling in server.args itself."
         )
-    stages = flags.count_of(vllm.args, "--pipeline-parallel-size", "-pp")
+    stages = flags.count_of(vllm.args, *flags.PIPELINE)
     if stages > 1 and (vllm.release or PIPELINES) < PIPELINES:
         message = f"vLLM {vllm.version} serves no head under pipeline parallelism."
         yield Finding("engine_support", "error", message, "Use tensor parallelism in server.args.")
-    ranks = flags.count_of(vllm.args, "--tensor-parallel-size", "-tp")
+    ranks = flags.count_of(vllm.args, *flags.TENSOR)
     keys = spec.attention.num_key_value_heads if isinstance(spec.attention, GroupedSpec) else 1
     if (
         spec.num_attention_heads % ranks

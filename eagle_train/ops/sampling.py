@@ -100,4 +100,6 @@ def pick(
     generator: torch.Generator,
 ) -> int:
     """The next token after `prompt` and `reply`, from its [V] logits."""
-    return pick_all(logits[None], [Turn(sampling, prompt, reply, generator)])[0]
+    if not sampling.temperature:
+        return int(_penalised(logits.float(), sampling, prompt, reply).argmax())
+    return draw(next_distribution(logits, sampling, prompt, reply), generator)

@@ -154,10 +154,11 @@ def current_report(session: Session, traffic: dict[str, Any] | None) -> dict[str
         return judged(result, head, recipe, target, spec, session.vllm)
 
     stored = read_versioned(path, REPORT_VERSION) if path.exists() else None
-    replies: list[Reply] = []
-    if stored and stored["samples"] == recipe.eval.samples and (result := judge(stored)) == stored:
+    result = judge(stored) if stored and stored["samples"] == recipe.eval.samples else None
+    if stored and result == stored:
         return stored
-    if stored is None or recipe.eval.samples or stored["samples"]:  # The page's replies are not stored.
+    replies: list[Reply] = []
+    if result is None or recipe.eval.samples:  # The page's replies are not stored.
         measured, replies = _measured(session, traffic)
         result = judge(measured)
     write_json(path, write_report(run.folder / "report.html", result, replies, recipe, target))

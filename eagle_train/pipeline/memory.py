@@ -48,10 +48,10 @@ def _step_peak(spec: HeadSpec, method: Method, rows: Rows, size: int, on_gpu: bo
     outputs = shapes[0][0] * shapes[2][1]
     padded = [size * heads * padded_width(each) if on_gpu else 4 * heads * each for heads, each in shapes]
     latent = spec.attention if isinstance(spec.attention, LatentSpec) else None
-    ranks = (latent.q_lora_rank or 0) + latent.kv_lora_rank if latent else 0
+    compressed = (latent.q_lora_rank or 0) + latent.kv_lora_rank if latent else 0
 
     # What is kept for gradients, for one row.
-    entering = (2 * NORM_BYTES + 2 * size) * width + (NORM_BYTES + size) * ranks
+    entering = (2 * NORM_BYTES + 2 * size) * width + (NORM_BYTES + size) * compressed
     layer = (NORM_BYTES + size) * width + 4 * size * spec.intermediate_size + padded[0] + 2 * size * outputs
     chain = (steps - 1) * (4 * queries + steps * 2 * keys + size * values)
     live_row = layers * (steps * (entering + layer) + chain) + steps * (NORM_BYTES + size) * width
@@ -95,9 +95,8 @@ def peak_bytes(recipe: Recipe, spec: HeadSpec, method: Method, rows: Rows, ranks
         largest = max(largest, spec.draft_vocab_size * spec.hidden_size)
     step = _step_peak(spec, method, rows, size, on_gpu)
     update = 16 * largest
-    if (
-        ranks > 1 or compute.zero_stage
-    ):  # Ranks reduce in float32: ZeRO 1 all at once, and 2 by bucket or matrix.
+    if ranks > 1 or compute.zero_stage:
+        # Ranks reduce in float32: ZeRO 1 all at once, and 2 by bucket or matrix.
         reduced = 4 * trained if compute.zero_stage == 1 else 14 * largest + size * BUCKET * on_gpu
         update = max(update, size * trained + reduced)
     return round(PROCESS_BYTES + held + max(step, update))

@@ -10,6 +10,9 @@ from deepmerge import always_merger
 
 from eagle_train.errors import InputError
 
+TENSOR, DATA = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
+PIPELINE, EXPERTS = ("--pipeline-parallel-size", "-pp"), ("--enable-expert-parallel", "-ep")
+
 
 def _given(args: Sequence[str], names: Sequence[str]) -> Iterator[tuple[range, list[str], str]]:
     """For each use of the flag: its words' places, the keys after any dots in its name, and its value."""

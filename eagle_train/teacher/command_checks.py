@@ -9,7 +9,7 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding
 from eagle_train.target.spec import LINEAR, STREAM_VARIABLE, TargetSpec
 from eagle_train.teacher.commands import CONNECTORS, SPECULATION, extracts_final_state, given_context
-from eagle_train.teacher.layout import PIPELINE, Layout
+from eagle_train.teacher.layout import Layout
 
 MORE_CONTEXT = (
     "For a longer one, give the extraction server more GPUs by tensor parallelism, larger GPUs, "
@@ -40,8 +40,8 @@ def check_extraction(recipe: Recipe, target: TargetSpec) -> None:
         raise InputError(
             "vLLM cannot extract this target's final state", f"Unset server.top_logprobs.{other}"
         )
-    if flags.count_of(recipe.server.args, *PIPELINE) > 1:
-        layout = Layout.of(recipe.server.args)
+    layout = Layout.of(recipe.server.args)
+    if layout.pipeline > 1:
         raise InputError(
             "vLLM cannot extract states under pipeline parallelism, which server.args asks for",
             f"Put {_shown(layout.for_extraction(target))} in its place, or pass an extraction server as --server.",

@@ -73,7 +73,7 @@ def serve_command(recipe: Recipe, target: TargetSpec, head: Repository) -> str:
 
 
 def sglang_command(
-    recipe: Recipe, target: TargetSpec, head: Repository, window: int | None, latent: bool = False
+    recipe: Recipe, target: TargetSpec, head: Repository, window: int | None, latent: bool
 ) -> str:
     """One chain of k drafts, as in vLLM, from a head with this `window` that is MLA if `latent`. Of the recipe's
     vLLM flags, only the trust in remote code and the number of GPUs that share the weights have a twin here."""

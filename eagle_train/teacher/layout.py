@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from eagle_train.recipe import flags
+from eagle_train.recipe.flags import DATA, EXPERTS, PIPELINE, TENSOR
 from eagle_train.target.spec import TargetSpec
 
-TENSOR, DATA = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
-PIPELINE, EXPERTS = ("--pipeline-parallel-size", "-pp"), ("--enable-expert-parallel", "-ep")
 EXCHANGE = "--all2all-backend"
 WHOLE_BATCH_EXCHANGES = "moonep", "alltoall_batched", "flashinfer_all2allv", "flashinfer_nvlink_two_sided"
 """With these, vLLM never splits a batch's tokens among the tensor-parallel ranks."""

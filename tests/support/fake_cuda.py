@@ -5,7 +5,7 @@ Run a command on it, with every socket but loopback's refused:
     python -m tests.support.fake_cuda COMMANDS.json RESULTS.json
 
 COMMANDS gives each case's free bytes on the device, if they are few, and its arguments for eagle-train.
- The kernels that need a real GPU have plain stand-ins.
+The kernels that need a real GPU have plain stand-ins.
 """
 
 import json
