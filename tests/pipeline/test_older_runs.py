@@ -1,11 +1,13 @@
 """Runs that earlier releases made open, and go on as they began.
 
-Each archive holds a finished run on a tiny random target, made by the last release of its format:
+Each archive holds a run on a tiny random target, made by the last release of its format:
 
 - `run-1.tar.xz` has version 1 of every format. Its `traffic.jsonl` is `tiny.conversations(40)`, and `@TARGET@`
   stands for the target's folder.
 - `run-2.tar.xz` has version 2 of `start.json`. Its `vllm.log` has bodies that set no temperature, beside
   `SamplingParams` at 0.7, and its release answered them greedily. `@ROOT@` stands for the archive's folder.
+- `run-2-stopped.tar.xz` is of the same release, and got SIGTERM in step 10 of 32. Beside it lie the head of the
+  same run without that signal, and what that release's `eval` said of the head.
 """
 
 import json
@@ -15,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import eagle_train
 from eagle_train.pipeline.run import Run
@@ -116,3 +119,23 @@ def test_from_it_no_reply_is_made_again(greedy, tmp_path):
     report = from_its_log(greedy, tmp_path / "new", from_run=greedy)
     assert replies(tmp_path / "new") == replies(greedy) and "sampling_mismatch" in codes(report)
     assert "sampling_mismatch" in codes(eagle_train.evaluate(greedy / "head", from_run=greedy))
+
+
+def test_a_run_that_was_stopped_goes_on_to_the_head_of_its_release(tmp_path, caplog):
+    stopped = unpacked("run-2-stopped.tar.xz", tmp_path)
+    caplog.set_level("INFO")
+    options = {"target": tmp_path / "target", "traffic": tmp_path / "traffic.jsonl", "epochs": 5}
+    eagle_train.train(out=stopped, settings=SETTINGS, **options)
+    assert "goes on after step 10 of 32" in caplog.text
+    ours, theirs = (load_file(folder / "head/model.safetensors") for folder in (stopped, tmp_path))
+    # Another processor may round a bfloat16 weight the other way.
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2**-7)
+
+
+def test_the_head_of_a_release_is_accepted_as_it_was(tmp_path):
+    unpacked("run-2-stopped.tar.xz", tmp_path)
+    options = {"target": tmp_path / "target", "traffic": tmp_path / "traffic.jsonl", "max_tokens": 12}
+    before = json.loads((tmp_path / "eval.json").read_text())
+    now = eagle_train.evaluate(tmp_path / "head", temperature=0, **options)  # That release's default.
+    assert {key: now[key] for key in before} == before
+    assert eagle_train.verify(tmp_path / "head", **options)["runtime"]["status"] == "passed"
