@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from eagle_train.errors import EagleTrainError, InputError
 
 if TYPE_CHECKING:
-    from eagle_train.pipeline.diagnose import diagnose
-    from eagle_train.pipeline.distill import capture, distill, regenerate, train
-    from eagle_train.pipeline.evaluate import evaluate
-    from eagle_train.pipeline.export import export
-    from eagle_train.pipeline.forget import forget
-    from eagle_train.pipeline.generate import generate
-    from eagle_train.pipeline.ingest import ingest
-    from eagle_train.pipeline.plan import plan
-    from eagle_train.pipeline.push import push
-    from eagle_train.pipeline.recipes import recipes
-    from eagle_train.pipeline.verify import verify
+    from eagle_train.commands.diagnose import diagnose
+    from eagle_train.commands.distill import capture, distill, regenerate, train
+    from eagle_train.commands.evaluate import evaluate
+    from eagle_train.commands.export import export
+    from eagle_train.commands.forget import forget
+    from eagle_train.commands.generate import generate
+    from eagle_train.commands.ingest import ingest
+    from eagle_train.commands.plan import plan
+    from eagle_train.commands.push import push
+    from eagle_train.commands.recipes import recipes
+    from eagle_train.commands.verify import verify
 
 __all__ = [
     "EagleTrainError",
@@ -46,4 +46,4 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'eagle_train' has no attribute {name!r}")
     module = "distill" if name in ("capture", "regenerate", "train") else name
-    return getattr(import_module(f"eagle_train.pipeline.{module}"), name)
+    return getattr(import_module(f"eagle_train.commands.{module}"), name)

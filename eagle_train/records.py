@@ -159,6 +159,47 @@ def common_prefix(a: Tensor, b: Tensor) -> int:
 
 
 @dataclass(frozen=True)
+class GroupedSpec:
+    """Llama-style attention."""
+
+    num_key_value_heads: int
+    head_dim: int
+    attention_bias: bool = False
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """DeepSeek's multi-head latent attention (MLA)."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """`TrainSettings` describes the fields. The defaults here leave every aid off."""
+
+    epochs: int = 3
+    batch_tokens: int = 512
+    unroll: int = 3
+    step_decay: float = 0.8
+    optimizer: str = "muon"
+    learning_rate: float = 1e-3
+    momentum: float = 0.95
+    warmup: float = 0.03
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    seed: int = 0
+    noise: float = 0.0
+    state_loss: float = 0.0
+    fitted_start: bool = False
+    freeze_output: bool = False
+
+
+@dataclass(frozen=True)
 class Finding:
     """Something that a check noticed, and what to do about it."""
 

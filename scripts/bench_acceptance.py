@@ -19,12 +19,12 @@ from torch.nn.functional import pad
 
 import eagle_train
 from eagle_train.cli.common import parse_settings
-from eagle_train.formats.folder import read_head
-from eagle_train.head import vocabulary
-from eagle_train.pipeline import splits
-from eagle_train.pipeline.design import design_head
-from eagle_train.pipeline.run import Run
+from eagle_train.drafts import vocabulary
+from eagle_train.drafts.config import design_head
+from eagle_train.drafts.folder import read_head
 from eagle_train.records import Features
+from eagle_train.run import splits
+from eagle_train.run.folder import StoredRun
 from eagle_train.training.scoring import score, total
 
 HERE = Path(__file__).parent
@@ -37,14 +37,12 @@ def for_the_peer(sample: Features) -> dict:
     return {"prompt": sample.prompt_length, "tokens": sample.tokens[:-1].clone(), "aux": aux, "final": final}
 
 
-def peer(run: Run, out: Path, settings: dict) -> dict:
-    items, spec = splits.items(run, "train"), design_head(run.recipe.head, run.target(run.recipe))
+def peer(run: StoredRun, out: Path, settings: dict) -> dict:
+    items, spec = splits.examples(run, "train"), design_head(run.recipe.head, run.target)
     job = settings | {
         "target": run.recipe.target.model,
         "layers": list(spec.aux_layers),
-        "draft_ids": vocabulary.choose(
-            splits.token_counts(run, items, spec.vocab_size), spec.draft_vocab_size
-        ),
+        "draft_ids": vocabulary.choose(splits.token_counts(run, items), spec.draft_vocab_size),
         "samples": [for_the_peer(run.store.read(item.key)) for item in items],
         "out": str(out / "head"),
     }
@@ -56,10 +54,10 @@ def peer(run: Run, out: Path, settings: dict) -> dict:
     return json.loads(printed.splitlines()[-1])
 
 
-def ours(run: Run, out: Path, settings: dict) -> dict:
+def ours(run: StoredRun, out: Path, settings: dict) -> dict:
     started = time.perf_counter()
     eagle_train.train(from_run=run.folder, out=out, settings={f"train.{k}": v for k, v in settings.items()})
-    return {"epochs": Run(out).start()["method"]["epochs"], "seconds": time.perf_counter() - started}
+    return {"epochs": StoredRun(out).start()["method"]["epochs"], "seconds": time.perf_counter() - started}
 
 
 def main() -> None:
@@ -69,9 +67,9 @@ def main() -> None:
     parser.add_argument("--unseen", required=True)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
-    run, unseen = Run.existing(arguments.run), arguments.out / "unseen"
+    run, unseen = StoredRun.existing(arguments.run), arguments.out / "unseen"
     eagle_train.capture(from_run=run.folder, traffic=arguments.unseen, out=unseen)
-    tensors, store, k = run.tensors(run.target(run.recipe)), Run(unseen).store, run.recipe.eval.k
+    tensors, store, k = run.tensors, StoredRun(unseen).store, run.recipe.eval.k
     assert store.records.keys().isdisjoint(run.store.records), "The run has some of the unseen requests."
     for trial in arguments.trials:
         name, _, pairs = trial.partition(":")
@@ -81,7 +79,7 @@ def main() -> None:
             shutil.rmtree(out, ignore_errors=True)  # A trial that was cut off would be timed too short.
             cost = {"ours": ours, "peer": peer}[name](run, out, settings)
             (out / "cost.json").write_text(json.dumps(cost))
-        scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store.records), k)
+        scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store.records), [k])
         cost = json.loads((out / "cost.json").read_text())
         print(json.dumps({"trial": trial, "acceptance_length": total(scores, k).length} | cost), flush=True)
 

@@ -15,10 +15,11 @@ from pathlib import Path
 
 import httpx
 
-from eagle_train.pipeline.design import design_head
-from eagle_train.pipeline.options import resolve, target_of
+from eagle_train.drafts.config import design_head
+from eagle_train.recipe.options import resolve
 from eagle_train.records import Request, Sample
 from eagle_train.store.journal import Journal
+from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import read_tensors
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.interface import Teacher

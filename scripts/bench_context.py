@@ -7,17 +7,16 @@ import time
 
 import torch
 
-from eagle_train.head.network import Head
-from eagle_train.head.rope import RopeSpec
-from eagle_train.head.spec import GroupedSpec, HeadSpec
-from eagle_train.records import Features
-from eagle_train.training.method import Method
+from eagle_train.drafts.eagle3.head import Eagle3Head
+from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.drafts.packing import pack
+from eagle_train.ops.rope import RopeSpec
+from eagle_train.records import Features, GroupedSpec, Hyperparameters
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import HeadOptimizer, Partition
-from eagle_train.training.packing import pack
 
 REPLY = 512
-SPEC = HeadSpec(
+SPEC = Eagle3Spec(
     hidden_size=576,
     intermediate_size=1536,
     num_attention_heads=9,
@@ -49,12 +48,12 @@ def main() -> None:
         parser.error(f"--tokens must be over {REPLY}")
 
     torch.manual_seed(0)
-    method, teacher = Method(), 0.1 * torch.randn(SPEC.draft_vocab_size, SPEC.hidden_size)
-    head = Head(
+    method, teacher = Hyperparameters(), 0.1 * torch.randn(SPEC.draft_vocab_size, SPEC.hidden_size)
+    head = Eagle3Head(
         SPEC, torch.randn(SPEC.vocab_size, SPEC.hidden_size).bfloat16(), torch.arange(SPEC.draft_vocab_size)
     )
     objective = Objective(head, teacher, method)
-    optimizer = HeadOptimizer(objective.trained(), method, Partition())
+    optimizer = HeadOptimizer(objective.trained(), objective.head.inner(), method, Partition())
     optimizer.schedule(1e-3, 1)
     samples = [synthetic(arguments.tokens, teacher)]
 

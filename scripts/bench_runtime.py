@@ -8,12 +8,13 @@ from collections import Counter, defaultdict
 import torch
 import transformers
 
-from eagle_train.formats.folder import read_head
-from eagle_train.head.acceptance import Acceptance
-from eagle_train.pipeline.options import resolve, target_of
+from eagle_train.acceptance import Acceptance
+from eagle_train.drafts.folder import read_head
+from eagle_train.recipe.options import resolve
 from eagle_train.records import Sampling
 from eagle_train.runtime.speculate import Drafting, Generation, speculate
 from eagle_train.target.model import TargetModel
+from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import read_tensors
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.traffic import open_traffic

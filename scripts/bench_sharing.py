@@ -8,15 +8,14 @@ from pathlib import Path
 
 import torch
 
-from eagle_train.formats.folder import read_head
-from eagle_train.pipeline import splits
-from eagle_train.pipeline.run import Run
-from eagle_train.records import common_prefix
-from eagle_train.target.model import Stream
+from eagle_train.drafts.folder import read_head
+from eagle_train.drafts.packing import pack
+from eagle_train.records import Hyperparameters, common_prefix
+from eagle_train.run import splits
+from eagle_train.run.folder import StoredRun
+from eagle_train.target.model import CachedSequence
 from eagle_train.teacher.embedded import EmbeddedTeacher
-from eagle_train.training.method import Method
 from eagle_train.training.objective import Objective
-from eagle_train.training.packing import pack
 
 
 def timed(work) -> float:
@@ -31,8 +30,8 @@ def main() -> None:
     parser.add_argument("head", help="any head for its target and aux layers")
     arguments = parser.parse_args()
 
-    run = Run.existing(arguments.run)
-    tensors = run.tensors(run.target(run.recipe))
+    run = StoredRun.existing(arguments.run)
+    tensors = run.tensors
     head = read_head(arguments.head, tensors).build(tensors)
     fed = sorted(run.journal.read(key).tokens[:-1] for key in run.store.records)
     tokens = sum(map(len, fed))
@@ -41,14 +40,14 @@ def main() -> None:
     aux, final = 2 * head.spec.aux_width, 2 * head.spec.target_hidden_size
 
     # Capturing each turn alone is slow, so the times are of the conversation with the median count of turns.
-    items = [item for split in ("train", "validation", "test") for item in splits.items(run, split)]
+    items = [item for split in ("train", "validation", "test") for item in splits.examples(run, split)]
     conversations = sorted(
         (list(turns) for _, turns in groupby(items, lambda item: item.conversation)), key=len
     )
     keys = [item.key for item in conversations[len(conversations) // 2]]
     samples, features = [run.journal.read(key) for key in keys], [run.store.read(key) for key in keys]
     teacher = EmbeddedTeacher(run.recipe, tensors, head.spec.aux_layers)
-    objective = Objective(head, tensors.output_rows(head.draft_ids), Method())
+    objective = Objective(head, tensors.output_rows(head.draft_ids), Hyperparameters())
     objective(pack(features[:1]))[0].backward()
     result = {
         "turns": len(fed),
@@ -60,7 +59,7 @@ def main() -> None:
         "timed_turns": len(keys),
         "capture_seconds_shared": timed(lambda: list(teacher.capture(samples))),
         "capture_seconds_apart": timed(
-            lambda: [len(Stream(teacher.model).feed(s.tokens[:-1]).aux) for s in samples]
+            lambda: [len(CachedSequence(teacher.model).feed(s.tokens[:-1]).aux) for s in samples]
         ),
         "training_seconds_shared": timed(lambda: objective(pack(features))[0].backward()),
         "training_seconds_apart": timed(lambda: [objective(pack([each]))[0].backward() for each in features]),

@@ -12,9 +12,10 @@ import time
 
 from bench_client import bare_loop
 
-from eagle_train.pipeline.design import design_head
-from eagle_train.pipeline.options import resolve, target_of
+from eagle_train.drafts.config import design_head
+from eagle_train.recipe.options import resolve
 from eagle_train.records import Sample
+from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import read_tensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.traffic import open_traffic

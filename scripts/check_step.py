@@ -19,31 +19,30 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from eagle_train.head.network import Head
-from eagle_train.head.rope import RopeSpec
-from eagle_train.head.spec import GroupedSpec, HeadSpec, LatentSpec
+from eagle_train.drafts.eagle3.head import Eagle3Head
+from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.drafts.packing import PackedBatch, pack
 from eagle_train.ops import select
 from eagle_train.ops.attention import plain_attention, tiled_attention
 from eagle_train.ops.linear import unrounded
 from eagle_train.ops.loss import compiled_row_loss, row_loss
-from eagle_train.records import Features
-from eagle_train.training.method import Method
+from eagle_train.ops.rope import RopeSpec
+from eagle_train.records import Features, GroupedSpec, Hyperparameters, LatentSpec
 from eagle_train.training.noise import add_noise
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import HeadOptimizer, Partition
-from eagle_train.training.packing import PackedBatch, pack
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
-METHOD = Method(state_loss=14.0, freeze_output=True)
+METHOD = Hyperparameters(state_loss=14.0, freeze_output=True)
 SHAPES = {"chat": [(44, 77)] * 52, "agent": [(3686, 410)] * 4, "long": [(32_256, 512)]}
 """Each sample's prompt and reply lengths."""
 
 
-def sized(width: int, inner: int, heads: int, attention: GroupedSpec | LatentSpec, tokens: int) -> HeadSpec:
+def sized(width: int, inner: int, heads: int, attention: GroupedSpec | LatentSpec, tokens: int) -> Eagle3Spec:
     """The embedding is only looked up, so it has just the draft vocabulary's rows."""
     sizes = width, inner, heads, attention, RopeSpec(1e6), 262_144, tokens, tokens, width, (2, 3, 4)
-    return HeadSpec(*sizes, fc_norm=True, norm_output=True)
+    return Eagle3Spec(*sizes, fc_norm=True, norm_output=True)
 
 
 HEADS = {
@@ -54,10 +53,10 @@ HEADS = {
 }
 
 
-def build(spec: HeadSpec) -> Objective:
+def build(spec: Eagle3Spec) -> Objective:
     torch.manual_seed(0)
     with DEVICE:
-        head = Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), torch.arange(spec.vocab_size))
+        head = Eagle3Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), torch.arange(spec.vocab_size))
     objective = Objective(head, 4 * head.lm_head.weight.detach(), METHOD).to(DEVICE, torch.bfloat16)
     objective.fuse()
     if not GPU:
@@ -88,7 +87,7 @@ def optimizer_of(objective: Objective) -> HeadOptimizer:
     masters = {name: weight.detach().float() for name, weight in objective.trained().items()}
     for master, weight in zip(masters.values(), objective.trained().values(), strict=True):
         master.grad = weight.grad.float()
-    optimizer = HeadOptimizer(masters, METHOD, Partition(), torch.bfloat16)
+    optimizer = HeadOptimizer(masters, objective.head.inner(), METHOD, Partition(), torch.bfloat16)
     optimizer.schedule(1e-4, 1)
     return optimizer
 

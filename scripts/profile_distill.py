@@ -13,18 +13,19 @@ from collections import defaultdict
 from functools import wraps
 
 from eagle_train.cli import main
-from eagle_train.pipeline import data, distill, finish, states
-from eagle_train.training import engine, loader, loop
+from eagle_train.commands import distill
+from eagle_train.run import states
+from eagle_train.training import backend, loader, loop
 
 PARTS = {
-    "replies_and_states": [(data.DataStages, "complete")],
-    "first_weights": [(distill, "prepare")],
+    "replies_and_states": [(distill, "make_data")],
+    "first_weights": [(distill, "start")],
     "training": [(loop.Trainer, "run")],
-    "optimizer": [(engine.Engine, "_update")],
+    "optimizer": [(backend.Backend, "_update")],
     "loading": [(states.RunStates, "start"), (loader, "pack"), (loader, "add_noise")],
     "validation": [(loop.Trainer, "_validate")],
     "checkpoints": [(loop.Trainer, "_save")],
-    "export_and_report": [(finish, "export_best"), (finish, "current_report")],
+    "export_and_report": [(distill, "export"), (distill, "report")],
 }
 OVERHEAD = "optimizer", "loading", "validation", "checkpoints"
 seconds: dict[str, float] = defaultdict(float)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-TABLE = Path(__file__).parents[1] / "eagle_train/formats/vllm_architectures.txt"
+TABLE = Path(__file__).parents[1] / "eagle_train/engines/vllm_architectures.txt"
 GENERATIVE = "_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS"
 
 

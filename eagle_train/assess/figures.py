@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from eagle_train.head.acceptance import Acceptance
+from eagle_train.acceptance import Acceptance
 from eagle_train.records import Finding
 from eagle_train.training.scoring import Scored, total
 
@@ -27,7 +27,7 @@ def figures(scores: Sequence[Scored], k: int) -> dict[str, Any]:
     by_context, by_position = [], []
     for scored in scores:
         position = 1
-        for accepted in scored.rounds(k):
+        for accepted in scored.rounds[k]:
             by_context.append((scored.prompt_tokens + position, accepted))
             by_position.append((position, accepted))
             position += accepted + 1

@@ -1,82 +1,19 @@
-"""Set a vLLM server that serves the head beside the prediction, and measure its speed."""
+"""Set a vLLM server that serves the head beside the prediction."""
 
-import secrets
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import cycle, islice
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from eagle_train.errors import EagleTrainError, InputError
-from eagle_train.head.acceptance import Acceptance
-from eagle_train.progress import log, track
-from eagle_train.records import Finding, Request, Sample, Skip
-from eagle_train.teacher.faults import watch_faults
-from eagle_train.teacher.jobs import Job
-from eagle_train.teacher.served.completions import complete
-from eagle_train.teacher.served.counters import Counters, read_counters
-from eagle_train.teacher.served.http import Fault, Server
-from eagle_train.teacher.served.pool import run_all
-from eagle_train.teacher.served.teacher import ServedTeacher
+from eagle_train.acceptance import Acceptance
+from eagle_train.assess.replies import Replies
+from eagle_train.records import Features, Finding, Request
+from eagle_train.teacher.served.speculation import Served, Speculation
+from eagle_train.training.scoring import Scored, total
 
 ROUNDS_MAY_DIFFER = 0.03
 """In float32 the counts are equal. In bfloat16 the head's near-ties flip, and mostly cancel."""
-WAVES, FEWEST_TIMED = 3, 8
 
 
-@dataclass(frozen=True)
-class Served:
-    """Replies from the servers that serve a head, and their counters for just those replies."""
-
-    results: list[Sample | Skip]
-    counted: Acceptance
-    foreign_tokens: int
-    version: str | None
-
-
-def serving(teacher: ServedTeacher) -> list[Server]:
-    return [server for server, probed in teacher.fleet.items() if probed.serves_a_head]
-
-
-def _settled(server: Server) -> Counters:
-    """The counters can trail the last reply by an engine step."""
-    earlier = read_counters(server)
-    for _ in range(10):
-        time.sleep(0.2)
-        if (now := read_counters(server)) == earlier:
-            break
-        earlier = now
-    if now is None:
-        raise EagleTrainError(f"{server.url} no longer shows its counters", "Check that it still runs.")
-    return now
-
-
-def version_of(server: Server) -> str | None:
-    """An upgrade of the engine can change acceptance, so a measurement names it."""
-    try:
-        return str(server.json("/version", retries=0)["version"])
-    except (Fault, KeyError, InputError):
-        return None
-
-
-def send_traffic(teacher: ServedTeacher, requests: Sequence[Request]) -> Served:
-    """To the first server that serves a head."""
-    server, results = serving(teacher)[0], []
-    before = _settled(server)
-    with track("Serving", len(requests), "requests") as advance:
-        for result in watch_faults(teacher.generate(requests, [server]), Sample):
-            if isinstance(result, Sample | Skip):
-                results.append(result)
-                advance(1)
-    counters = _settled(server).since(before)
-    ours = sum(len(result.reply) for result in results if isinstance(result, Sample))
-    # A reply's last round can run past its end, and each check of the chat template makes one token.
-    slack = len(requests) * (len(counters.acceptance.accepted) + 1)
-    return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0), version_of(server))
-
-
-def compare(served: Served, predicted: Acceptance) -> list[Finding]:
+def _compare(served: Served, predicted: Acceptance) -> list[Finding]:
     """By rounds: vLLM's length also counts drafts that it accepted past a reply's end."""
     if served.foreign_tokens:
         message = f"Meanwhile the server made {served.foreign_tokens:,} tokens for others, so its counters are mixed."
@@ -92,48 +29,25 @@ def compare(served: Served, predicted: Acceptance) -> list[Finding]:
     return [Finding("server_mismatch", "error", message, fix)]
 
 
-def _tokens_per_second(server: Server, jobs: Sequence[Job], concurrency: int) -> float:
-    salt = secrets.token_hex(8)  # So that neither server profits from prompts that it has seen.
-
-    def work(server: Server, job: Job, held: ExitStack) -> Iterator[int]:
-        yield len(complete(server, job, cache_salt=salt).sample.reply)
-
-    started = time.perf_counter()
-    try:
-        return sum(run_all([server], jobs, work, concurrency)) / (time.perf_counter() - started)
-    except Fault as fault:
-        raise EagleTrainError(
-            f"A timed request to {server.url} failed: {fault}", "Lower eval.concurrency."
-        ) from None
-
-
-def measure_speed(
-    teacher: ServedTeacher, requests: Sequence[Request], levels: Sequence[int]
-) -> tuple[list[dict[str, Any]], list[Finding]]:
-    """Output tokens a second on the same requests, with the head and, if there is one, on a plain server."""
-    server = serving(teacher)[0]
-    plain = next(
-        (other for other, probed in teacher.fleet.items() if not probed.serves_a_head and not probed.states),
-        None,
-    )
-    planned = (teacher.plan(server, request) for request in requests)
-    jobs = list(
-        islice(
-            (job for job in planned if isinstance(job, Job)),
-            max(FEWEST_TIMED, WAVES * max(levels, default=0)),
-        )
-    )
-    rows: list[dict[str, Any]] = []
-    for level in levels if jobs else ():
-        log.info("Timing at concurrency %d.", level)
-        timed = list(islice(cycle(jobs), max(FEWEST_TIMED, WAVES * level)))
-        row = {"concurrency": level, "tokens_per_second": _tokens_per_second(server, timed, level)}
-        if plain:
-            row["plain_tokens_per_second"] = _tokens_per_second(plain, timed, level)
-            row["speedup"] = row["tokens_per_second"] / row["plain_tokens_per_second"]
-        rows.append(row)
-    losing = ", ".join(str(row["concurrency"]) for row in rows if row.get("speedup", 1) < 1)
-    message = f"With the head, the server is slower than without at concurrency {losing}."
-    return rows, [
-        Finding("slower_under_load", "warning", message, "Use a smaller k, or no head, at that load.")
-    ] * bool(losing)
+def against_server(
+    speculation: Speculation,
+    replies: Replies,
+    requests: Sequence[Request],
+    watch: Callable[[Iterator[Features]], Iterator[Features]] = iter,
+) -> tuple[dict[str, Any], list[Scored], list[Finding]]:
+    """The prediction for the very tokens that the server returned, at the server's own k."""
+    served, speed = speculation.serve(requests), speculation.speed(requests, replies.recipe.eval.concurrency)
+    # An upgrade of the engine can change acceptance, so a measurement names it.
+    counted = served.counted.figures()
+    measured, findings = {"server": counted | {"version": speculation.server.version()}, "speed": speed}, []
+    if losing := ", ".join(str(row["concurrency"]) for row in speed if row.get("speedup", 1) < 1):
+        message = f"With the head, the server is slower than without at concurrency {losing}."
+        findings = [
+            Finding("slower_under_load", "warning", message, "Use a smaller k, or no head, at that load.")
+        ]
+    if error := replies.no_states:
+        message = f"These are the server's counts, and nothing was predicted. {error.cause}."
+        return counted | measured, [], [*findings, Finding("not_run", "info", message, error.fix)]
+    scores = replies.scorer.score(watch(replies.with_states(served.results, len(requests))), counted["k"])
+    result = replies.figures(scores, counted["k"])
+    return result | measured, scores, _compare(served, total(scores, counted["k"])) + findings

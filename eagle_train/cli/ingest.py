@@ -42,7 +42,7 @@ def ingest(
     """Read logs in any supported format, show what they hold, and write them as conversations."""
 
     def action() -> dict[str, Any]:
-        from eagle_train.pipeline.ingest import ingest as run
+        from eagle_train.commands.ingest import ingest as run
 
         return run(paths, out=out, recipe=recipe, limit=limit, settings=parse_settings(assignments))
 

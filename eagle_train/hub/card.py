@@ -8,14 +8,15 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from eagle_train.formats.config import HeadConfig
+from eagle_train.drafts.config import HeadConfig
+from eagle_train.drafts.kinds import kind_of
+from eagle_train.engines.command_lines import serve_command, sglang_command
+from eagle_train.engines.parallelism import Parallelism
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import STREAM_VARIABLE, TargetSpec
-from eagle_train.teacher.commands import serve_command, sglang_command
-from eagle_train.teacher.layout import Layout
 
-TAGS = ["eagle3", "speculative-decoding", "draft-model", "vllm", "sglang", "eagle-train"]
+TAGS = ["speculative-decoding", "draft-model", "vllm", "sglang", "eagle-train"]
 NAMES_THE_TARGET = "target", "name_or_path"
 SAFE_FLAGS = "--tool-call-parser", "--reasoning-parser"
 SAFE_SWITCHES = "--trust-remote-code", "--enable-auto-tool-choice", "--language-model-only"
@@ -38,7 +39,7 @@ def without_paths(value: Any, base_model: str, key: str = "") -> Any:
 
 def _public(recipe: Recipe, k: int) -> Recipe:
     given = recipe.server.args
-    args = Layout.of(given).words() + [
+    args = Parallelism.of(given).words() + [
         word
         for at, word in enumerate(given)
         if word.partition("=")[0] in SAFE_FLAGS + SAFE_SWITCHES or (at and given[at - 1] in SAFE_FLAGS)
@@ -76,7 +77,7 @@ def write_card(
     spec, recipe = config.spec, _public(recipe, report["k"] if report else recipe.eval.k)
     name = Repository(base_model or "TARGET") if target.repository.local else target.repository
     target = replace(target, repository=name, overrides=without_paths(target.overrides, base_model))
-    metadata = ModelCardData(base_model=base_model or None, license=licence, tags=TAGS)
+    metadata = ModelCardData(base_model=base_model or None, license=licence, tags=[spec.kind, *TAGS])
     facts = {
         "Attention": "MLA" if spec.latent else "Llama-style",
         "Aux layers, as vLLM counts": ", ".join(map(str, spec.aux_layers)),
@@ -88,7 +89,7 @@ def write_card(
     }
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# EAGLE-3 draft head for {f'`{base_model}`' if base_model else 'a model that is not on the Hub'}",
+        f"# {kind_of(spec).title} draft head for {f'`{base_model}`' if base_model else 'a model that is not on the Hub'}",
         "It drafts tokens that the target then verifies, so replies come sooner and stay the target's own.",
         "## Acceptance",
         _acceptance(report),
@@ -98,8 +99,8 @@ def write_card(
         ),
         "## Serving",
         "With vLLM:",
-        f"    {serve_command(recipe, target, repo)}",
+        f"    {serve_command(recipe, target, repo, spec)}",
         "With SGLang:",
-        f"    {sglang_command(recipe, target, repo, spec.sliding_window, spec.latent)}",
+        f"    {sglang_command(recipe, target, repo, spec)}",
     ]
     return "\n\n".join(parts) + "\n"

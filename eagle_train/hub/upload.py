@@ -9,8 +9,8 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
+from eagle_train.drafts.kinds import any_head, kind_in
 from eagle_train.errors import EagleTrainError, HeadError, InputError, first_line
-from eagle_train.formats.flat import refuse_other_drafts
 from eagle_train.recipe.model import HubSettings
 from eagle_train.target.repository import Repository
 
@@ -60,10 +60,10 @@ def _weights_in(repo: Repository) -> list[str]:
     ]
     if weights := [name for name in present if WEIGHTS.fullmatch(name)]:
         try:
-            refuse_other_drafts(repo.json("config.json", optional=True), "")
+            kind_in(repo.json("config.json", optional=True), "")
         except HeadError:
             raise InputError(
-                f"{repo} holds a model that is not an EAGLE-3 head", "Choose another name."
+                f"{repo} holds a model that is not {any_head()}", "Choose another name."
             ) from None
     return weights
 
@@ -94,7 +94,9 @@ def licence_of(model: str) -> str | None:
     return None
 
 
-def upload(settings: HubSettings, files: Mapping[str, Path | bytes]) -> tuple[str, bool, list[str]]:
+def upload(
+    settings: HubSettings, files: Mapping[str, Path | bytes], message: str
+) -> tuple[str, bool, list[str]]:
     """The commit's URL, whether the repository is private, and the files that the commit removed."""
     repo, api, private = destination(settings), HfApi(), check_access(settings)
     with _explained(repo):
@@ -108,7 +110,5 @@ def upload(settings: HubSettings, files: Mapping[str, Path | bytes]) -> tuple[st
             *(CommitOperationAdd(*file) for file in files.items()),
             *map(CommitOperationDelete, stale),
         ]
-        commit = api.create_commit(
-            repo.name, operations, commit_message="Add an EAGLE-3 head", revision=repo.revision
-        )
+        commit = api.create_commit(repo.name, operations, commit_message=message, revision=repo.revision)
     return commit.commit_url, private, stale

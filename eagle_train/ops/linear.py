@@ -1,8 +1,8 @@
 """x @ weight.T, through oneDNN for float32 on a CPU.
 
 torch sends those products to MKL, which on AMD processors runs at half of oneDNN's speed, and at a tenth on
-the few rows that speculative decoding has. On Intel's, MKL is the faster on few rows, above all if the weight
-lies column by column. Everything else takes torch's own path.
+the few rows that speculative decoding has. On Intel's, MKL is the faster on few rows. No user trains on a CPU,
+but the project's own experiments do.
 """
 
 import functools
@@ -83,14 +83,8 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-def for_inference(weight: Tensor) -> Tensor:
-    """The same matrix, laid out as this processor multiplies few rows fastest."""
-    return weight.T.contiguous().T if _on_intel() and weight.dtype == torch.float32 else weight
-
-
 def use_in(model: nn.Module) -> None:
-    """Switch another library's plain linear layers to this one, for inference."""
+    """Switch another library's plain linear layers to this one."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
-            module.weight.data = for_inference(module.weight.data)

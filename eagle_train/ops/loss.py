@@ -25,12 +25,12 @@ class Targets:
     """[rows] mass that is known only to lie on the tokens whose probability is 0 above."""
 
 
-Teacher = Callable[[slice], Targets]
+TargetsOf = Callable[[slice], Targets]
 RowLoss = Callable[[Tensor, Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
-def plain_loss(states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor) -> Tensor:
-    targets = teacher(slice(None))
+def plain_loss(states: Tensor, weight: Tensor, targets_of: TargetsOf, row_weights: Tensor) -> Tensor:
+    targets = targets_of(slice(None))
     log_q = widen(states @ weight.T).log_softmax(-1)
     losses = -(targets.probabilities * log_q).sum(-1)
     if targets.rest is not None:
@@ -74,7 +74,7 @@ def compiled_row_loss(backend: Any = "inductor") -> RowLoss:
 
 
 def fused_loss(
-    states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor, kernel: RowLoss = row_loss
+    states: Tensor, weight: Tensor, targets_of: TargetsOf, row_weights: Tensor, kernel: RowLoss = row_loss
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the losses, and the draft ids that come top [S, R].
 
@@ -82,7 +82,7 @@ def fused_loss(
     so the teacher is asked once per row. Gradients are made chunk by chunk in the forward pass, and no
     rows x vocabulary tensor outlives its chunk.
     """
-    return _Fused.apply(states, weight, teacher, row_weights, kernel)
+    return _Fused.apply(states, weight, targets_of, row_weights, kernel)
 
 
 def chunk_rows(logits_per_row: int, device: torch.device) -> int:
@@ -92,7 +92,7 @@ def chunk_rows(logits_per_row: int, device: torch.device) -> int:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, teacher: Teacher, row_weights: Tensor, kernel: RowLoss
+        ctx: Any, states: Tensor, weight: Tensor, targets_of: TargetsOf, row_weights: Tensor, kernel: RowLoss
     ) -> tuple[Tensor, Tensor]:
         steps, rows, _ = states.shape
         total = row_weights.new_zeros(())
@@ -102,7 +102,7 @@ class _Fused(torch.autograd.Function):
         count = -(-rows // chunk_rows(steps * len(weight), states.device))
         for index in range(count):
             chunk = slice(rows * index // count, rows * (index + 1) // count)
-            inputs, targets = states[:, chunk].contiguous(), teacher(chunk)
+            inputs, targets = states[:, chunk].contiguous(), targets_of(chunk)
             losses, d_logits, drafts[:, chunk] = kernel(
                 linear(inputs, weight), targets.probabilities, targets.rest, row_weights[:, chunk]
             )

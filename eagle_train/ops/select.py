@@ -70,10 +70,10 @@ def _loss_results(
     weights = torch.rand(steps, count, generator=generator).to(device)
     for rest in (None, 1 - p.sum(-1)):
 
-        def teacher(rows: slice, rest: Tensor | None = rest) -> Targets:
+        def targets_of(rows: slice, rest: Tensor | None = rest) -> Targets:
             return Targets(p[rows], None if rest is None else rest[rows])
 
-        arguments = states, weight, teacher, weights
+        arguments = states, weight, targets_of, weights
         loss = plain_loss(*arguments) if kernel is None else fused_loss(*arguments, kernel)[0]
         results += [loss, *torch.autograd.grad(loss, (states, weight))]
     return [tensor.detach().float() for tensor in results]

@@ -94,6 +94,8 @@ class StoreSettings(Section):
 class HeadSettings(Section):
     """Unset keys follow the head in `init`, if there is one, and else the defaults named here."""
 
+    kind: str = "eagle3"
+    """The kind of draft to make. A head in `init` stays of its own kind."""
     init: str | None = None
     """A head to continue: a folder or a Hub id (`--init`)."""
     attention: Literal["llama", "mla"] | None = None

@@ -1,18 +1,21 @@
-"""Speculative decoding: draft, verify, keep what is accepted."""
+"""Speculative decoding: draft, verify, and keep what the target accepts, without changing its output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from eagle_train.errors import InputError
-from eagle_train.head.network import Head
+from eagle_train.drafts.base import Drafts, Head
+from eagle_train.errors import EagleTrainError, InputError
+from eagle_train.ops.sampling import draw, next_distribution, pick
 from eagle_train.records import Sampling
-from eagle_train.runtime.drafter import Drafter
-from eagle_train.runtime.drafts import Drafts, Rule, walk
 from eagle_train.runtime.verifier import ChainVerifier, TreeVerifier
-from eagle_train.target.model import States, Stream, TargetModel
+from eagle_train.target.model import CachedSequence, TargetModel
+
+Rule = Literal["greedy", "probabilistic"]
+"""vLLM's `draft_sample_method`."""
 
 
 @dataclass(frozen=True)
@@ -33,44 +36,6 @@ class Generation:
     """The drafts accepted in each round."""
 
 
-class _Speculation:
-    def __init__(self, made: Generation, head: Head, context: int, ends: Callable[[list[int]], bool]) -> None:
-        self.made, self.ends, self.drafter = made, ends, Drafter(head)
-        self.generator = torch.Generator().manual_seed(made.sampling.seed or 0)
-        self.limit = min(made.sampling.max_tokens or context, context - len(made.prompt))
-        self.done = False
-        self.unseen: tuple[Tensor, list[int]]
-        """The states that the head has yet to take in, and the token after each."""
-
-    def begin(self, states: States) -> None:
-        self.accept(Drafts(self.made.prompt[-1:], [-1]), states)
-        self.made.rounds.clear()
-        self.unseen = states.aux, self.made.prompt[1:] + self.made.reply
-
-    def draft(self, how: Drafting) -> Drafts:
-        depth = min(how.k, self.limit - len(self.made.reply))
-        if how.tree:
-            return self.drafter.tree(*self.unseen, depth, how.tree)
-        temperature = self.made.sampling.temperature if how.rule == "probabilistic" else None
-        return self.drafter.chain(*self.unseen, depth, temperature, self.generator)
-
-    def accept(self, drafts: Drafts, states: States) -> list[int]:
-        """Extend the reply, and return the nodes that the target's cache should keep."""
-        made, path, before = self.made, [0], len(self.made.reply)
-        for token, node in walk(
-            drafts, states.logits, made.sampling, made.prompt, made.reply, self.generator
-        ):
-            made.reply.append(token)
-            if node is not None:
-                path.append(node)
-            if len(made.reply) == self.limit or self.ends(made.reply):
-                self.done = True
-                break
-        made.rounds.append(len(path) - 1)
-        self.unseen = states.aux[path], made.reply[before:]
-        return path
-
-
 @torch.no_grad()
 def speculate(
     target: TargetModel,
@@ -83,17 +48,81 @@ def speculate(
     """Fill in the batch's replies. Each stops where `ends` says, at its token limit, or with the context."""
     if how.tree and not target.takes_masks:
         raise InputError("This target's layers cannot verify a tree in one pass", "Leave out --tree.")
-    running = {index: _Speculation(made, head, target.spec.context, ends) for index, made in enumerate(batch)}
-    streams = [Stream(target) for _ in batch]
-    for stream, speculation in zip(streams, running.values(), strict=True):
-        speculation.begin(stream.feed(speculation.made.prompt))
+    context = target.spec.context
+    limits = [min(made.sampling.max_tokens or context, context - len(made.prompt)) for made in batch]
+    generators = [torch.Generator().manual_seed(made.sampling.seed or 0) for made in batch]
+    drafters = [head.drafter() for _ in batch]
+
+    def done(at: int) -> bool:
+        return len(batch[at].reply) == limits[at] or ends(batch[at].reply)
+
+    # The prefill gives each reply its first token. `unseen` has the states that the head has yet to take in,
+    # and the token that follows each.
+    sequences, unseen = [CachedSequence(target) for _ in batch], {}
+    for at, made in enumerate(batch):
+        states = sequences[at].feed(made.prompt)
+        made.reply += [
+            token for token, _ in walk(Drafts([made.prompt[-1]], [-1]), states.logits, made, generators[at])
+        ]
+        unseen[at] = states.aux, made.prompt[1:] + made.reply
     together = target.takes_masks and (how.tree or len(batch) > 1)
-    verifier = TreeVerifier(target, streams) if together else ChainVerifier(streams)
-    del streams
+    verifier = TreeVerifier(target, sequences) if together else ChainVerifier(sequences)
+    del sequences
     after_round()
-    while running := {index: each for index, each in running.items() if not each.done}:
-        drafts = {index: each.draft(how) for index, each in running.items()}
-        states = verifier.check(drafts)
-        paths = {index: each.accept(drafts[index], states[index]) for index, each in running.items()}
-        verifier.keep({index: path for index, path in paths.items() if not running[index].done})
+
+    while running := [at for at in range(len(batch)) if not done(at)]:
+        # The head drafts,
+        drafts = {}
+        for at in running:
+            depth = min(how.k, limits[at] - len(batch[at].reply))
+            temperature = batch[at].sampling.temperature if how.rule == "probabilistic" else None
+            if how.tree:
+                drafts[at] = drafters[at].tree(*unseen[at], depth, how.tree)
+            else:
+                drafts[at] = drafters[at].chain(*unseen[at], depth, temperature, generators[at])
+        # the target checks all the drafts in one pass,
+        checked, paths = verifier.check(drafts), {}
+        # and each reply gets those that it accepts, and then one token of its own.
+        for at in running:
+            made, path, before = batch[at], [0], len(batch[at].reply)
+            for token, node in walk(drafts[at], checked[at].logits, made, generators[at]):
+                made.reply.append(token)
+                path += [node] if node else []
+                if done(at):
+                    break
+            else:
+                paths[at] = path
+            made.rounds.append(len(path) - 1)
+            unseen[at] = checked[at].aux[path], made.reply[before:]
+        verifier.keep(paths)
         after_round()
+
+
+def correct(draft: int, p: Tensor, q: Tensor, generator: torch.Generator) -> int:
+    """Turn a draw from q into a draw from p: keep it with chance p / q, else draw from what q falls short of."""
+    shortfall = (p - q).clamp(min=0)
+    keep = torch.rand((), generator=generator) * q[draft] < p[draft]
+    return draft if keep else draw(shortfall if shortfall.any() else p, generator)
+
+
+def walk(
+    drafts: Drafts, logits: Tensor, made: Generation, generator: torch.Generator
+) -> Iterator[tuple[int, int | None]]:
+    """The round's tokens, each with the node that drafted it. The last has none. `logits` is [nodes, V].
+
+    Unless a draft was sampled, each token is simply the target's own choice. So a draft x is accepted with
+    probability p(x), as under vLLM's default rule.
+    """
+    sampling, prompt, reply = made.sampling, made.prompt, list(made.reply)
+    node: int | None = 0
+    while node is not None:
+        if not logits[node].logsumexp(-1).isfinite():
+            raise EagleTrainError("The target's logits are not finite", "Set target.dtype=float32.")
+        children = {drafts.tokens[at]: at for at, parent in enumerate(drafts.parents) if parent == node}
+        if node in drafts.drawn_from:
+            p = next_distribution(logits[node], sampling, prompt, reply).cpu()
+            token = correct(next(iter(children)), p, drafts.drawn_from[node], generator)
+        else:
+            token = pick(logits[node], sampling, prompt, reply, generator)
+        reply.append(token)
+        yield token, (node := children.get(token))

@@ -6,42 +6,42 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from eagle_train.runtime.drafts import Drafts
-from eagle_train.target.model import States, Stream, TargetModel
+from eagle_train.drafts.base import Drafts
+from eagle_train.target.model import CachedSequence, States, TargetModel
 
 
 class ChainVerifier:
-    """Each sequence alone, on any target. Sequences are known by their place among the first streams."""
+    """Each sequence alone, on any target. Sequences are known by their place at the start."""
 
-    def __init__(self, streams: Sequence[Stream]) -> None:
-        self.streams = streams
+    def __init__(self, sequences: Sequence[CachedSequence]) -> None:
+        self.sequences = sequences
         self._before: dict[int, int] = {}
 
     def check(self, drafts: Mapping[int, Drafts]) -> dict[int, States]:
         states = {}
         for index, chain in drafts.items():
-            self.streams[index].mark()
-            self._before[index] = len(self.streams[index].tokens)
-            states[index] = self.streams[index].feed(chain.tokens, logits=len(chain.tokens))
+            self.sequences[index].snapshot()
+            self._before[index] = len(self.sequences[index].tokens)
+            states[index] = self.sequences[index].feed(chain.tokens, logits=len(chain.tokens))
         return states
 
     def keep(self, paths: Mapping[int, list[int]]) -> None:
         """The accepted nodes of the sequences that go on."""
         for index, path in paths.items():
-            self.streams[index].rewind(self._before[index] + len(path))
+            self.sequences[index].rewind(self._before[index] + len(path))
 
 
 class TreeVerifier:
     """All sequences' trees in one pass, for a target that `takes_masks`. The cache has holes, which the mask hides."""
 
-    def __init__(self, target: TargetModel, streams: Sequence[Stream]) -> None:
-        self.target, self.cache = target, streams[0].cache
-        self.members = list(range(len(streams)))
-        lengths = torch.tensor([len(stream.tokens) for stream in streams])
+    def __init__(self, target: TargetModel, sequences: Sequence[CachedSequence]) -> None:
+        self.target, self.cache = target, sequences[0].cache
+        self.members = list(range(len(sequences)))
+        lengths = torch.tensor([len(sequence.tokens) for sequence in sequences])
         width = int(lengths.max())
         self.positions = torch.arange(width) - (width - lengths)[:, None]
         """[sequences, columns], negative in a hole."""
-        for layers in zip(*(stream.cache.layers for stream in streams), strict=True):
+        for layers in zip(*(sequence.cache.layers for sequence in sequences), strict=True):
             for name in ("keys", "values"):
                 parts = (getattr(layer, name) for layer in layers)
                 setattr(layers[0], name, torch.cat([pad(x, (0, 0, width - x.shape[2], 0)) for x in parts]))

@@ -18,9 +18,8 @@ from eagle_train.errors import InputError, first_line
 from eagle_train.ops import linear
 from eagle_train.ops.devices import without_cudnn
 from eagle_train.recipe.model import TargetSettings
-from eagle_train.target.fused_llama import fuse_layers
 from eagle_train.target.spec import TargetSpec
-from eagle_train.target.weights import Checkpoint
+from eagle_train.target.weights import Weights
 
 PREFILL_CHUNK = 512
 USE_A_SERVER = "Serve it with vLLM, and pass --server."
@@ -73,13 +72,13 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: f
     dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
 
     with torch.device("meta"):
-        outline = loader.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
-    needed, free = sum(p.numel() for p in outline.parameters()) * dtype.itemsize, free_memory(device)
+        on_meta = loader.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    needed, free = sum(p.numel() for p in on_meta.parameters()) * dtype.itemsize, free_memory(device)
     if needed > min(0.9 * free, most_bytes):
         raise TargetUnavailable(
             f"{repository} needs {needed / 1e9:,.1f} GB here, and {free / 1e9:,.1f} GB is free", USE_A_SERVER
         )
-    if len(Checkpoint(repository)) < spec.num_hidden_layers * 2 + 2:
+    if len(Weights(repository)) < spec.num_hidden_layers * 2 + 2:
         raise TargetUnavailable(f"The checkpoint of {repository} does not hold its layers", USE_A_SERVER)
     try:
         model, info = loader.from_pretrained(
@@ -101,7 +100,6 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: f
         raise TargetUnavailable(f"The checkpoint of {repository} lacks {missing[0]}", USE_A_SERVER)
     if device == "cpu":
         linear.use_in(model)
-        fuse_layers(model.eval())
     return model.eval()
 
 
@@ -123,6 +121,10 @@ class TargetModel:
                 f"transformers cannot load {spec.repository}: {first_line(error)}", USE_A_SERVER
             ) from error
         self.spec, self.aux_layers = spec, aux_layers
+        if spec.num_hidden_layers in aux_layers:  # transformers gives that state only after the final norm.
+            self.model.get_decoder().norm.register_forward_pre_hook(
+                lambda _, x: setattr(self, "_unnormed", x[0])
+            )
         self.device, self.dtype = self.model.device, self.model.dtype
         self._cache_argument = (
             "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
@@ -153,19 +155,20 @@ class TargetModel:
             **{self._cache_argument: cache},
             **send_to_device(inputs, self.device),
         )
-        layers = out.hidden_states
+        *layers, final = out.hidden_states
+        layers.append(vars(self).pop("_unnormed", None))
         aux = torch.cat([layers[index].to(self.device) for index in self.aux_layers], -1)
-        return States(aux.flatten(0, 1), layers[-1].flatten(0, 1), out.logits.flatten(0, 1))
+        return States(aux.flatten(0, 1), final.flatten(0, 1), out.logits.flatten(0, 1))
 
 
-class Stream:
+class CachedSequence:
     """One sequence running through the target, with its cache."""
 
     def __init__(self, target: TargetModel) -> None:
         self.target = target
         self.cache = target.new_cache()
         self.tokens: list[int] = []
-        self._mark: tuple[int, Any] | None = None
+        self._snapshot: tuple[int, Any] | None = None
 
     def feed(self, tokens: list[int], logits: int = 1) -> States:
         """States for all of `tokens`, and logits for the last few."""
@@ -181,10 +184,10 @@ class Stream:
             torch.cat([p.aux for p in parts]), torch.cat([p.final for p in parts]), parts[-1].logits
         )
 
-    def mark(self) -> None:
+    def snapshot(self) -> None:
         """Make a rewind to here, or to any later point, cheap. Recurrent states cannot be cut, so they are copied."""
         if not self.target.plain_cache:
-            self._mark = len(self.tokens), copy.deepcopy(self.cache)
+            self._snapshot = len(self.tokens), copy.deepcopy(self.cache)
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens."""
@@ -196,8 +199,8 @@ class Stream:
             self.tokens = kept
             return
         start, self.cache = (
-            self._mark if self._mark and self._mark[0] <= length else (0, self.target.new_cache())
+            self._snapshot if self._snapshot and self._snapshot[0] <= length else (0, self.target.new_cache())
         )
-        self._mark, self.tokens = None, kept[:start]
+        self._snapshot, self.tokens = None, kept[:start]
         if start < length:
             self.feed(kept[start:])

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from eagle_train.errors import InputError
-from eagle_train.head.rope import RopeSpec, read_rope
-from eagle_train.head.spec import LatentSpec
-from eagle_train.records import Sampling
+from eagle_train.ops.rope import RopeSpec, read_rope
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import LatentSpec, Sampling
 from eagle_train.target import overrides as hf_overrides
 from eagle_train.target.repository import Repository
 from eagle_train.target.sampling import server_defaults
@@ -100,6 +100,14 @@ def read_target(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     return parse_target(
         repository, config, repository.json("generation_config.json", optional=True), overrides or {}
     )
+
+
+def target_of(recipe: Recipe) -> TargetSpec:
+    if recipe.target.model is None:
+        raise InputError(
+            "No target model was named", "Pass --target MODEL, or a recipe that sets target.model."
+        )
+    return read_target(recipe.target.model, recipe.target.hf_overrides)
 
 
 def parse_target(

@@ -17,7 +17,7 @@ from eagle_train.progress import log
 from eagle_train.target.dequantize import read_matrix
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
-from eagle_train.target.weights import Checkpoint
+from eagle_train.target.weights import Weights
 
 NAMES = [
     ("model.embed_tokens", "model.norm", "lm_head"),
@@ -47,8 +47,8 @@ class TargetTensors:
         return self.stored_norm.float() + self.spec.norm_offset
 
     @property
-    def mark(self) -> str:
-        """Tells checkpoints of one shape apart. Quantizing leaves the final norm, and so the mark, as it is."""
+    def digest(self) -> str:
+        """Tells checkpoints of one shape apart. Quantizing leaves the final norm, and so this, as it is."""
         return digest(self.stored_norm.bfloat16().tolist())[:16]
 
     def normed(self, residual: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def wrong_tokens(logits: Tensor, reply: list[int], margin: float = ROUNDING_MARG
 def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> TargetTensors:
     """From the target's checkpoint, or from a copy of the three in `repository`."""
     repository = repository or spec.repository
-    checkpoint, where = Checkpoint(repository), str(repository)
+    checkpoint, where = Weights(repository), str(repository)
 
     def find(role: int) -> str | None:
         stems = (names[role] for names in NAMES)

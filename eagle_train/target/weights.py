@@ -14,7 +14,7 @@ from eagle_train.target.repository import Repository
 FILE_NAMES = "model.safetensors", "pytorch_model.bin"
 
 
-class Checkpoint(Mapping[str, Tensor]):
+class Weights(Mapping[str, Tensor]):
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self._open: dict[str, Any] = {}

@@ -10,12 +10,12 @@ from eagle_train.errors import InputError
 from eagle_train.ops.sampling import pick_all
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Request, Sample, Skip, common_prefix
-from eagle_train.target.model import States, Stream, TargetModel, free_memory
+from eagle_train.target.model import CachedSequence, States, TargetModel, free_memory
 from eagle_train.target.tensors import TargetTensors, summarise
 from eagle_train.target.tokenizer import Tokenizer
-from eagle_train.teacher.interface import NOT_FINITE, features_of, finite
-from eagle_train.teacher.jobs import Job, Planner
-from eagle_train.teacher.sequence import Sequence
+from eagle_train.teacher.decoding import Decoding
+from eagle_train.teacher.interface import NOT_FINITE, Teacher, features_of, finite
+from eagle_train.teacher.jobs import Job, JobMaker
 from eagle_train.teacher.slots import Slots
 
 CPU_BATCH, GPU_BATCH = 96, 256
@@ -26,18 +26,18 @@ SORTED_TOKENS = 1 << 18
 """Prompts are sorted in windows of this many tokens, so that neighbours share prefixes and lengths."""
 
 
-class EmbeddedTeacher:
+class EmbeddedTeacher(Teacher):
     mode = "transformers"
 
     def __init__(self, recipe: Recipe, tensors: TargetTensors, aux_layers: tuple[int, ...]) -> None:
         self.recipe, self.tensors = recipe, tensors
         self.model = TargetModel(tensors.spec, recipe.target, aux_layers)
-        self._stream = Stream(self.model)
+        self._last = CachedSequence(self.model)
         self._aux: Tensor | None = None
         self._check_output_layer()
 
     def _check_output_layer(self) -> None:
-        states = Stream(self.model).feed(list(range(8, 24)), logits=16)
+        states = CachedSequence(self.model).feed(list(range(8, 24)), logits=16)
         logits = states.logits.float().cpu()
         if (self.tensors.logits(states.final.cpu()) - logits).norm() > 0.02 * logits.norm():
             raise InputError(
@@ -47,9 +47,9 @@ class EmbeddedTeacher:
 
     def _prefill(self, tokens: list[int], fresh: int = 1) -> States:
         """Reuse what the last sequence shares with this one, but compute at least the last `fresh` rows."""
-        shared = common_prefix(torch.tensor(self._stream.tokens), torch.tensor(tokens[:-fresh]))
-        self._stream.rewind(shared)
-        states = self._stream.feed(tokens[shared:])
+        shared = common_prefix(torch.tensor(self._last.tokens), torch.tensor(tokens[:-fresh]))
+        self._last.rewind(shared)
+        states = self._last.feed(tokens[shared:])
         aux = states.aux.cpu()
         self._aux = aux if self._aux is None else torch.cat([self._aux[:shared], aux])
         return States(self._aux, states.final[-fresh:], states.logits)
@@ -63,15 +63,15 @@ class EmbeddedTeacher:
     def generate(self, requests: Iterable[Request]) -> Iterator[Sample | Features | Skip]:
         spec = self.tensors.spec
         tokenizer = Tokenizer(spec, self.recipe.target.trust_remote_code)
-        planned = map(Planner(tokenizer, self.recipe.generate, spec, spec.context).plan, requests)
-        waiting: deque[Sequence] = deque()
-        active: list[Sequence] = []
+        planned = map(JobMaker(tokenizer, self.recipe.generate, spec, spec.context).plan, requests)
+        waiting: deque[Decoding] = deque()
+        active: list[Decoding] = []
         slots = self._new_slots() if self.model.plain_cache else None
         while True:
             if not waiting:
                 jobs, others = _next_window(planned)
                 yield from others
-                waiting.extend(Sequence(job, tokenizer) for job in jobs)
+                waiting.extend(Decoding(job, tokenizer) for job in jobs)
             if not waiting and not active:
                 return
             if slots is None:
@@ -90,20 +90,20 @@ class EmbeddedTeacher:
                 yield from result if result and finite(result[1]) else [Skip(sequence.job.key, NOT_FINITE)]
 
     def _new_slots(self) -> Slots:
-        probe = Stream(self.model)
+        probe = CachedSequence(self.model)
         probe.feed([0])
         if self.model.device.type == "cpu":
             return Slots(probe.cache, CPU_BATCH, min(CPU_CACHE_BYTES, free_memory("cpu") // 2))
         return Slots(probe.cache, GPU_BATCH, free_memory(self.recipe.target.device) // 3)
 
-    def _run_alone(self, sequence: Sequence) -> Sequence:
+    def _run_alone(self, sequence: Decoding) -> Decoding:
         """For targets with recurrent or indexed layers, whose caches cannot be batched."""
-        stream = Stream(self.model)
+        cached = CachedSequence(self.model)
         while not sequence.done:
-            _advance([sequence], stream.feed(sequence.tokens[len(stream.tokens) :]))
+            _advance([sequence], cached.feed(sequence.tokens[len(cached.tokens) :]))
         return sequence
 
-    def _admit(self, sequence: Sequence, active: list[Sequence], slots: Slots) -> list[Sequence]:
+    def _admit(self, sequence: Decoding, active: list[Decoding], slots: Slots) -> list[Decoding]:
         tokens = sequence.tokens
         states = self._prefill(tokens)
         _advance(
@@ -111,11 +111,11 @@ class EmbeddedTeacher:
         )
         if sequence.done:
             return [sequence]
-        slots.add(self._stream.cache, len(tokens))
+        slots.add(self._last.cache, len(tokens))
         active.append(sequence)
         return []
 
-    def _decode(self, active: list[Sequence], slots: Slots) -> list[Sequence]:
+    def _decode(self, active: list[Decoding], slots: Slots) -> list[Decoding]:
         inputs = slots.begin_step()
         states = self.model.run(
             torch.tensor([sequence.reply[-1:] for sequence in active]), slots.cache, 1, **inputs
@@ -132,7 +132,7 @@ class EmbeddedTeacher:
         return ended
 
 
-def _advance(sequences: list[Sequence], states: States) -> None:
+def _advance(sequences: list[Decoding], states: States) -> None:
     """The states' rows are split evenly among the sequences."""
     count = len(sequences)
     ids, logprobs = (x.cpu() for x in summarise(states.logits)[:2])

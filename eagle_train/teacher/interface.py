@@ -1,28 +1,55 @@
 """What every teacher offers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
 
+from eagle_train.errors import InputError
 from eagle_train.records import Features, Request, Sample, Skip
 from eagle_train.target.tensors import TargetTensors
+from eagle_train.teacher.jobs import Renderer
+
+if TYPE_CHECKING:
+    from eagle_train.teacher.served.speculation import Speculation
 
 Needs = Literal["replies", "states", "both"]
 NOT_FINITE = "the target's states are not finite"
 
 
-class Teacher(Protocol):
-    @property
-    def mode(self) -> str:
-        """How it captures states, for the report."""
+class Teacher(ABC):
+    """Its attributes say what it can do, so that no caller needs to know its class."""
 
+    mode: str
+    """How it captures states, for the report."""
+    unchecked = ""
+    """The checks of its servers that could not run."""
+    thread_safe = False
+    """Whether several threads may capture at once."""
+    renderer: Renderer | None = None
+    """Its own way to render prompts, where that is not the target's tokenizer."""
+    speculation: "Speculation | None" = None
+    """Where it has a server that serves a head."""
+
+    @abstractmethod
     def generate(self, requests: Iterable[Request]) -> Iterator[Sample | Features | Skip]:
         """A Sample or a Skip for each request, in any order. Features follow a Sample where they came with it."""
 
+    @abstractmethod
     def capture(self, samples: Iterable[Sample]) -> Iterator[Features | Skip]:
         """States by prefill, for replies that came without them."""
+
+    def check_context(self, requests: Iterable[Request]) -> None:  # noqa: B027 (optional)
+        """On a sample of the traffic: refuse now if its own context is too short for most of it."""
+
+    def check_room(self, tokens: int) -> None:  # noqa: B027 (optional)
+        """Refuse now if the files that it writes for a sample of this length would break the disk cap."""
+
+
+class NoStates(InputError):
+    """No server extracts states, and the target does not fit here."""
 
 
 def finite(features: Features) -> bool:

@@ -43,7 +43,7 @@ def settled(request: Request, settings: GenerateSettings, target: TargetSpec) ->
 
 
 @dataclass(frozen=True)
-class Planner:
+class JobMaker:
     renderer: Renderer
     settings: GenerateSettings
     target: TargetSpec

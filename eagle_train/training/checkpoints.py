@@ -22,7 +22,7 @@ WEIGHT = "weight/"
 
 
 @dataclass(frozen=True)
-class Saved:
+class Checkpoint:
     step: int
     validation: float | None
     """The acceptance length on the validation split, if this step was measured."""
@@ -44,7 +44,7 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
     return checksum
 
 
-def _write(path: Path, saved: Saved) -> None:
+def _write(path: Path, saved: Checkpoint) -> None:
     notes = {
         "version": CHECKPOINT_VERSION,
         "step": saved.step,
@@ -55,14 +55,14 @@ def _write(path: Path, saved: Saved) -> None:
         save_file(saved.tensors, partial, {"checkpoint": json.dumps(notes)})
 
 
-def _read(path: Path) -> Saved | None:
+def _read(path: Path) -> Checkpoint | None:
     try:
         file: Any = safe_open(path, "pt")
         notes = json.loads(file.metadata()["checkpoint"])
         check_version(path, notes["version"], CHECKPOINT_VERSION)
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         if _checksum(tensors) == notes["crc32"]:
-            return Saved(notes["step"], notes["validation"], tensors)
+            return Checkpoint(notes["step"], notes["validation"], tensors)
     except (SafetensorError, ValueError, KeyError, TypeError):
         pass
     log.warning("The checkpoint %s is damaged, and is passed over.", path)
@@ -76,18 +76,18 @@ class Checkpoints:
     def _steps(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.safetensors"), reverse=True)
 
-    def latest(self) -> Saved | None:
+    def latest(self) -> Checkpoint | None:
         return next(filter(None, map(_read, self._steps())), None)
 
-    def best(self) -> Saved | None:
+    def best(self) -> Checkpoint | None:
         path = self.folder / "best.safetensors"
         return _read(path) if path.exists() else None
 
-    def save(self, saved: Saved, *, best: bool) -> None:
+    def save(self, saved: Checkpoint, *, best: bool) -> None:
         self.folder.mkdir(exist_ok=True)
         if best:
             weights = {WEIGHT + name: value for name, value in saved.weights.items()}
-            _write(self.folder / "best.safetensors", Saved(saved.step, saved.validation, weights))
+            _write(self.folder / "best.safetensors", Checkpoint(saved.step, saved.validation, weights))
         path = self.folder / f"step-{saved.step:08d}.safetensors"
         _write(path, saved)
         # Later ones are those that a resume found damaged.

@@ -7,12 +7,12 @@ from typing import Protocol
 
 import torch
 
-from eagle_train.head.spec import HeadSpec
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.packing import pack
 from eagle_train.records import Features
-from eagle_train.training.engine import Engine, MicroBatch
+from eagle_train.training.backend import Backend, MicroBatch
 from eagle_train.training.noise import add_noise
-from eagle_train.training.packing import pack
-from eagle_train.training.schedule import Item, share
+from eagle_train.training.schedule import Example, share
 
 
 class StateSource(Protocol):
@@ -32,25 +32,25 @@ def _filler(spec: HeadSpec) -> Features:
 
 
 def load_batches(
-    source: StateSource, steps: Sequence[list[Item]], done: int, engine: Engine, micro_batch_tokens: int
+    source: StateSource, steps: Sequence[list[Example]], done: int, backend: Backend, micro_batch_tokens: int
 ) -> Generator[MicroBatch, None, None]:
     """This rank's micro-batches, after `done` steps. Only a few are in memory, as a whole step may not fit."""
-    spec, method = engine.objective.head.spec, engine.method
+    spec, hyper = backend.objective.head.spec, backend.hyper
 
     def assemble(fetch: Callable[[], list[Features]], number: int, scale: float, last: bool) -> MicroBatch:
         samples = fetch()
-        batch = pack(samples or [_filler(spec)], engine.device)
-        if method.noise:
-            add_noise(batch, len(spec.aux_layers), method.noise, method.seed * len(steps) + number)
+        batch = pack(samples or [_filler(spec)], backend.device)
+        if hyper.noise:
+            add_noise(batch, len(spec.aux_layers), hyper.noise, hyper.seed * len(steps) + number)
         return MicroBatch(batch, scale * bool(samples), last)
 
     with ThreadPoolExecutor(source.ahead) as threads:
         ahead: deque[Future[MicroBatch]] = deque()
         for number, step in enumerate(steps[done:], done):
-            own = share(step, engine.ranks, micro_batch_tokens)[engine.rank]
-            scale = 1 / sum(item.supervised for item in step)
-            for count, items in enumerate(own, 1):
-                fetch = source.start([item.key for item in items])
+            own = share(step, backend.ranks, micro_batch_tokens)[backend.rank]
+            scale = 1 / sum(example.supervised for example in step)
+            for count, examples in enumerate(own, 1):
+                fetch = source.start([example.key for example in examples])
                 ahead.append(threads.submit(assemble, fetch, number, scale, count == len(own)))
                 if len(ahead) > source.ahead:
                     yield ahead.popleft().result()

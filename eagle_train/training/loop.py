@@ -12,14 +12,14 @@ from pathlib import Path
 import psutil
 import torch
 
+from eagle_train.acceptance import Acceptance
 from eagle_train.errors import EagleTrainError
-from eagle_train.head.acceptance import Acceptance
 from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
-from eagle_train.training.checkpoints import Checkpoints, Saved
-from eagle_train.training.engine import Engine, MicroBatch
+from eagle_train.training.backend import Backend, MicroBatch
+from eagle_train.training.checkpoints import Checkpoint, Checkpoints
 from eagle_train.training.loader import StateSource, load_batches
-from eagle_train.training.schedule import Item, rate_factor
+from eagle_train.training.schedule import Example, rate_factor
 from eagle_train.training.scoring import score, total
 from eagle_train.training.tracking import Tracker
 
@@ -51,10 +51,10 @@ def _memory_gb(device: torch.device) -> float:
 
 @dataclass
 class Trainer:
-    engine: Engine
+    backend: Backend
     recipe: Recipe
     states: StateSource
-    steps: Sequence[list[Item]]
+    steps: Sequence[list[Example]]
     validation: Sequence[str]
     folder: Path
     run_id: str
@@ -69,11 +69,11 @@ class Trainer:
         done, count = self._resume(), len(self.steps)
         interval = self.recipe.train.eval_every or math.ceil(count / VALIDATIONS)
         batches = load_batches(
-            self.states, self.steps, done, self.engine, self.recipe.compute.micro_batch_tokens
+            self.states, self.steps, done, self.backend, self.recipe.compute.micro_batch_tokens
         )
         tracking = (
             closing(Tracker(self.folder, self.recipe, self.run_id, done))
-            if self.engine.rank == 0
+            if self.backend.rank == 0
             else nullcontext()
         )
         with (
@@ -95,7 +95,7 @@ class Trainer:
                 if tracker:
                     tracker.record(step, metrics)
                 # A signal or a clock is one rank's, and all must act alike.
-                stop, save = self.engine.sum(torch.tensor([len(stops), self._save_is_due(step)])).tolist()
+                stop, save = self.backend.sum(torch.tensor([len(stops), self._save_is_due(step)])).tolist()
                 if stop or save or validation is not None:
                     self._save(step, validation)
                 if stop:
@@ -107,17 +107,17 @@ class Trainer:
             self._best = best.validation or -math.inf
         if (saved := self.checkpoints.latest()) is None:
             return 0
-        self.engine.objective.load(saved.weights)
-        self.engine.optimizer.restore(saved.tensors)
+        self.backend.objective.load(saved.weights)
+        self.backend.optimizer.restore(saved.tensors)
         log.info("Training goes on after step %d of %d.", saved.step, len(self.steps))
         return saved.step
 
     def _step(self, step: int, batches: Iterator[MicroBatch]) -> dict[str, float]:
-        engine, started = self.engine, time.monotonic()
-        rate = engine.method.learning_rate * rate_factor(step - 1, len(self.steps), engine.method.warmup)
-        engine.optimizer.schedule(rate, step)
-        loss, counts, norm = engine.step(batches)
-        mean_loss, (right, labels) = float(engine.sum(loss)), engine.sum(counts).tolist()
+        backend, started = self.backend, time.monotonic()
+        rate = backend.hyper.learning_rate * rate_factor(step - 1, len(self.steps), backend.hyper.warmup)
+        backend.optimizer.schedule(rate, step)
+        loss, counts, norm = backend.step(batches)
+        mean_loss, (right, labels) = float(backend.sum(loss)), backend.sum(counts).tolist()
         self._require(
             math.isfinite(mean_loss) and 0 <= float(norm) < math.inf, "The loss or its gradient is", step
         )
@@ -128,7 +128,7 @@ class Trainer:
             **{f"accuracy_{j}": hits / max(labels[j], 1) for j, hits in enumerate(right)},
             "tokens": labels[0],
             "tokens_per_second": labels[0] / (time.monotonic() - started),
-            "memory_gb": _memory_gb(engine.device),
+            "memory_gb": _memory_gb(backend.device),
         }
 
     def _require(self, finite: bool, subject: str, step: int) -> None:
@@ -139,10 +139,10 @@ class Trainer:
             )
 
     def _validate(self) -> float:
-        engine, k = self.engine, self.recipe.eval.k
-        samples = self.states.read(self.validation[engine.rank :: engine.ranks])
-        own = total(score(engine.objective.head, samples, k, engine.objective.kernel), k)
-        rounds, *accepted = engine.sum(torch.tensor([own.rounds, *own.accepted])).tolist()
+        backend, k = self.backend, self.recipe.eval.k
+        samples = self.states.read(self.validation[backend.rank :: backend.ranks])
+        own = total(score(backend.objective.head, samples, [k], backend.objective.kernel), k)
+        rounds, *accepted = backend.sum(torch.tensor([own.rounds, *own.accepted])).tolist()
         return Acceptance(rounds, tuple(accepted)).length
 
     def _save_is_due(self, step: int) -> bool:
@@ -152,13 +152,13 @@ class Trainer:
     def _save(self, step: int, validation: float | None) -> None:
         started = time.monotonic()
         self._require(
-            all(p.isfinite().all() for p in self.engine.objective.parameters()), "The weights are", step
+            all(p.isfinite().all() for p in self.backend.objective.parameters()), "The weights are", step
         )
         best = validation is not None and validation > self._best
         if best and validation is not None:
             self._best = validation
-        tensors = self.engine.optimizer.export(keep=self.engine.rank == 0)
-        if self.engine.rank == 0:
-            self.checkpoints.save(Saved(step, validation, tensors), best=best)
-        self.engine.sum(torch.zeros(1)).item()  # No rank may exit while rank 0 writes.
+        tensors = self.backend.optimizer.export(keep=self.backend.rank == 0)
+        if self.backend.rank == 0:
+            self.checkpoints.save(Checkpoint(step, validation, tensors), best=best)
+        self.backend.sum(torch.zeros(1)).item()  # No rank may exit while rank 0 writes.
         self._next_save = time.monotonic() + (time.monotonic() - started) / SAVING_SHARE

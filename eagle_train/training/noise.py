@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from eagle_train.training.packing import PackedBatch
+from eagle_train.drafts.packing import PackedBatch
 
 POOL = 1 << 20
 CHUNK_VALUES = 1 << 24

@@ -1,4 +1,4 @@
-"""The loss of one packed batch."""
+"""A head in training: with the teacher's distribution, and with the kernels of its device."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,20 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from eagle_train.head.network import Head
+from eagle_train.drafts.base import Head
+from eagle_train.drafts.packing import PackedBatch
 from eagle_train.ops.attention import Attention, tiled_attention, widen
 from eagle_train.ops.linear import unrounded
-from eagle_train.ops.loss import RowLoss, Targets, fused_loss, row_loss
-from eagle_train.ops.select import loss_for
-from eagle_train.training.method import Method
-from eagle_train.training.packing import PackedBatch
-from eagle_train.training.unroll import by_label, has_label, kernel_for, unroll
+from eagle_train.ops.loss import RowLoss, Targets, row_loss
+from eagle_train.ops.select import attention_for, loss_for
+from eagle_train.records import Hyperparameters
 
 
-def _distances(states: Tensor, final: Tensor) -> Tensor:
-    """[S, R] squared, and relative to the target's state. 0 on rows that have none, and so hold zeros."""
-    size = widen(final).square().sum(-1)
-    return (widen(states) - final).square().sum(-1) * torch.where(size > 0, 1 / size, 0)
+def kernel_for(head: Head, *, gradients: bool = True) -> Attention:
+    """The fused attention of the device that the head is on, if it has one that passes its check."""
+    weight, windowed = head.lm_head.weight, head.spec.sliding_window is not None
+    return attention_for(weight.device, weight.dtype, head.spec.attention_shapes, windowed, gradients)
 
 
 class Objective(nn.Module):
@@ -28,14 +27,12 @@ class Objective(nn.Module):
     draft_row: Tensor
     """[V] each token's output row, or Vd if it has none."""
 
-    def __init__(self, head: Head, teacher_rows: Tensor, method: Method) -> None:
+    def __init__(self, head: Head, teacher_rows: Tensor, hyper: Hyperparameters) -> None:
         super().__init__()
-        self.head, self.method = head, method
+        self.head, self.hyper = head, hyper
         self.kernel: Attention = tiled_attention
         self.row_loss: RowLoss = row_loss
-        head.lm_head.requires_grad_(not method.freeze_output)
-        weights = [method.step_decay**step for step in range(method.unroll)]
-        self.step_weights = [weight / sum(weights) for weight in weights]
+        head.lm_head.requires_grad_(not hyper.freeze_output)
         size = len(head.draft_ids)
         draft_row = torch.full((head.spec.vocab_size,), size).index_put(
             (head.draft_ids.cpu(),), torch.arange(size)
@@ -53,8 +50,8 @@ class Objective(nn.Module):
 
     def fuse(self) -> None:
         """Take the fused kernels of the device that the head is on, where they pass their checks."""
-        weight, self.kernel = self.head.fc.weight, kernel_for(self.head)
-        self.row_loss = loss_for(weight.device, weight.dtype, self.method.unroll, len(self.teacher_rows))
+        weight, self.kernel = self.head.lm_head.weight, kernel_for(self.head)
+        self.row_loss = loss_for(weight.device, weight.dtype, self.hyper.unroll, len(self.teacher_rows))
 
     def _targets(self, batch: PackedBatch, rows: slice) -> Targets:
         dense = None
@@ -70,16 +67,4 @@ class Objective(nn.Module):
         return Targets(listed if dense is None else listed + dense, rest)
 
     def forward(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        """The loss, summed over rows; and [2, S]: each step's drafts that equal the reply, and its labels."""
-        steps = len(self.step_weights)
-        states = by_label(unroll(self.head, batch, steps, self.kernel))
-        labelled = by_label(has_label(batch, steps))
-        mask = labelled.to(widen(states[:, :0]).dtype)
-        weights = torch.stack([row * weight for row, weight in zip(mask, self.step_weights, strict=True)])
-        loss, drafts = fused_loss(
-            states, self.head.lm_head.weight, partial(self._targets, batch), weights, self.row_loss
-        )
-        if self.method.state_loss and batch.final is not None:
-            loss = loss + self.method.state_loss * (_distances(states, batch.final) * weights).sum()
-        right = (self.head.draft_ids[drafts] == batch.labels) & labelled
-        return loss, torch.stack([right.sum(1), labelled.sum(1)])
+        return self.head.loss(batch, partial(self._targets, batch), self.hyper, self.kernel, self.row_loss)

@@ -1,13 +1,13 @@
 """Muon and AdamW in one optimizer, which works on whole parameters and on ZeRO's slices of them alike."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagle_train.ops.linear import linear
-from eagle_train.training.method import Method
+from eagle_train.records import Hyperparameters
 
 BETAS = 0.9, 0.95
 EPSILON = 1e-8
@@ -46,25 +46,24 @@ class HeadOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
-        method: Method,
+        inner: Container[str],
+        hyper: Hyperparameters,
         partition: Partition,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`dtype` is for the orthogonalisation. Weights and moments are float32."""
+        """Muon takes only `inner` matrices. `dtype` is for the orthogonalisation. Weights and moments are float32."""
         groups = [
             {
                 "params": [parameter],
                 "name": name,
                 "shape": tuple(parameter.shape),
-                "orthogonal": method.optimizer == "muon"
-                and parameter.dim() == 2
-                and name != "lm_head.weight",
-                "weight_decay": method.weight_decay if parameter.dim() == 2 else 0.0,
+                "orthogonal": hyper.optimizer == "muon" and parameter.dim() == 2 and name in inner,
+                "weight_decay": hyper.weight_decay if parameter.dim() == 2 else 0.0,
             }
             for name, parameter in parameters.items()
         ]
         super().__init__(groups, {"lr": 0.0, "count": 1})
-        self.momentum, self.partition, self.dtype = method.momentum, partition, dtype
+        self.momentum, self.partition, self.dtype = hyper.momentum, partition, dtype
 
     def schedule(self, rate: float, count: int) -> None:
         """Set the coming step's rate, and its number from 1."""

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from eagle_train.training.method import Method
+from eagle_train.records import Hyperparameters
 
 CONTEXT_ROW_COST = 0.1
 """A prompt row's cost beside a live row's: it gives one key and value, and no steps."""
 
 
 @dataclass(frozen=True)
-class Item:
+class Example:
     key: str
     conversation: str
     prompt_tokens: int
@@ -23,25 +23,25 @@ class Item:
     weight: float = 1.0
 
 
-def epoch_tokens(items: Sequence[Item]) -> float:
-    return sum(item.supervised * item.weight for item in items)
+def epoch_tokens(examples: Sequence[Example]) -> float:
+    return sum(example.supervised * example.weight for example in examples)
 
 
-def plan_steps(items: Sequence[Item], method: Method) -> list[list[Item]]:
+def plan_steps(examples: Sequence[Example], hyper: Hyperparameters) -> list[list[Example]]:
     """Conversations are shuffled whole, so that their turns meet in a batch and share their history."""
-    conversations = [list(turns) for _, turns in groupby(items, lambda item: item.conversation)]
-    steps: list[list[Item]] = []
-    filled = method.batch_tokens
-    for epoch in range(method.epochs):
-        chance = random.Random(f"{method.seed}/{epoch}")
+    conversations = [list(turns) for _, turns in groupby(examples, lambda example: example.conversation)]
+    steps: list[list[Example]] = []
+    filled = hyper.batch_tokens
+    for epoch in range(hyper.epochs):
+        chance = random.Random(f"{hyper.seed}/{epoch}")
         drawn = [turns for turns in conversations for _ in range(int(turns[0].weight + chance.random()))]
         chance.shuffle(drawn)
-        for item in (item for turns in drawn for item in turns):
-            if filled >= method.batch_tokens:
+        for example in (example for turns in drawn for example in turns):
+            if filled >= hyper.batch_tokens:
                 steps.append([])
                 filled = 0
-            steps[-1].append(item)
-            filled += item.supervised
+            steps[-1].append(example)
+            filled += example.supervised
     return steps
 
 
@@ -51,34 +51,34 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
     return (step + 1) / (rising + 1) if step < rising else (steps - step) / (steps - rising)
 
 
-def cost(items: Sequence[Item]) -> float:
+def cost(examples: Sequence[Example]) -> float:
     """A conversation's history is counted once."""
     longest: dict[str, int] = {}
-    for item in items:
-        longest[item.conversation] = max(longest.get(item.conversation, 0), item.prompt_tokens)
-    return sum(item.supervised for item in items) + CONTEXT_ROW_COST * sum(longest.values())
+    for example in examples:
+        longest[example.conversation] = max(longest.get(example.conversation, 0), example.prompt_tokens)
+    return sum(example.supervised for example in examples) + CONTEXT_ROW_COST * sum(longest.values())
 
 
-def _fill(items: Sequence[Item], limit: float) -> list[list[Item]]:
+def _fill(examples: Sequence[Example], limit: float) -> list[list[Example]]:
     """One history is free, or the turns of a long session would each go alone and each compute it."""
-    groups: list[list[Item]] = []
-    for item in items:
-        joined = [*groups[-1], item] if groups else []
+    groups: list[list[Example]] = []
+    for example in examples:
+        joined = [*groups[-1], example] if groups else []
         if not joined or cost(joined) - CONTEXT_ROW_COST * max(each.prompt_tokens for each in joined) > limit:
             groups.append([])
-        groups[-1].append(item)
+        groups[-1].append(example)
     return groups
 
 
-def share(step: Sequence[Item], ranks: int, micro_batch_tokens: int) -> list[list[list[Item]]]:
+def share(step: Sequence[Example], ranks: int, micro_batch_tokens: int) -> list[list[list[Example]]]:
     """Each rank's micro-batches, balanced by cost. All ranks get equally many, so some may be empty."""
     limit = min(micro_batch_tokens, cost(step) / ranks)
     units = [
         unit
-        for _, turns in groupby(step, lambda item: item.conversation)
+        for _, turns in groupby(step, lambda example: example.conversation)
         for unit in _fill(list(turns), limit)
     ]
-    loads: list[list[Item]] = [[] for _ in range(ranks)]
+    loads: list[list[Example]] = [[] for _ in range(ranks)]
     costs = [0.0] * ranks
     for unit in sorted(units, key=cost, reverse=True):
         lightest = costs.index(min(costs))

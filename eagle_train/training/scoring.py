@@ -1,21 +1,18 @@
 """Predict, round for round, what an engine would accept of a head's greedy drafts.
 
-While drafts are right they equal the reply's tokens, so the training unroll computes them exactly. On replies
-that were sampled, a match has the probability with which vLLM accepts a greedy draft.
+On replies that were sampled, a match has the probability with which vLLM accepts a greedy draft.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from eagle_train.head.acceptance import Acceptance, play_rounds
-from eagle_train.head.network import Head
+from eagle_train.acceptance import Acceptance, play_rounds
+from eagle_train.drafts.base import Head
+from eagle_train.drafts.packing import pack
 from eagle_train.ops.attention import Attention, tiled_attention
-from eagle_train.ops.loss import chunk_rows
 from eagle_train.records import Features
-from eagle_train.training.packing import pack
-from eagle_train.training.unroll import has_label, unroll
 
 BATCH_TOKENS = 4096
 
@@ -24,19 +21,15 @@ BATCH_TOKENS = 4096
 class Scored:
     key: str
     prompt_tokens: int
-    runs: list[int]
-    """After each reply token, how many drafts in a row would be right, up to the depth that was scored."""
+    rounds: dict[int, list[int]]
+    """For each k that was scored, the drafts accepted in each round."""
     first_drafts: list[int]
     agreed: int = 0
-    """How many first drafts are the target's top token. Unlike `runs`, that does not depend on the sampling."""
-
-    def rounds(self, k: int) -> list[int]:
-        """The drafts accepted in each round."""
-        return play_rounds([min(run, k) for run in self.runs])
+    """How many first drafts are the target's top token. Unlike `rounds`, that does not depend on the sampling."""
 
 
 def total(scores: Iterable[Scored], k: int) -> Acceptance:
-    return Acceptance.of((count for scored in scores for count in scored.rounds(k)), k)
+    return Acceptance.of((count for scored in scores for count in scored.rounds[k]), k)
 
 
 def batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
@@ -54,24 +47,19 @@ def batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
 
 @torch.no_grad()
 def score(
-    head: Head, samples: Iterable[Features], k: int, kernel: Attention = tiled_attention
+    head: Head, samples: Iterable[Features], ks: Sequence[int], kernel: Attention = tiled_attention
 ) -> list[Scored]:
     """Replies of one token have no rounds, and are left out."""
-    device, scores = head.fc.weight.device, []
+    scores = []
     for members in batches(samples):
-        batch = pack(members, device)
-        states = unroll(head, batch, k, kernel).flatten(0, 1)
-        rows = [
-            head.lm_head(chunk).argmax(-1) for chunk in states.split(chunk_rows(len(head.draft_ids), device))
-        ]
-        labels = torch.stack([batch.labels.roll(-step) for step in range(k)])
-        drafts = head.draft_ids[torch.cat(rows)].view(k, -1)
-        runs = ((drafts == labels) & has_label(batch, k)).long().cumprod(0).sum(0)
-        agrees = drafts[0] == batch.top_ids[:, 0]
-        by_sample = (x.cpu().split(batch.lengths) for x in (runs, drafts[0], agrees))
+        batch, runs = pack(members, head.draft_ids.device), {}
+        for k, drafts in zip(ks, head.greedy_drafts(batch, ks, kernel), strict=True):
+            labels = torch.stack([batch.labels.roll(-step) for step in range(k)])
+            right = (drafts == labels) & batch.has_label(k)
+            runs[k] = right.long().cumprod(0).sum(0).cpu().split(batch.lengths)
+        first, agrees = (x.cpu().split(batch.lengths) for x in (drafts[0], drafts[0] == batch.top_ids[:, 0]))
         prompts = {member.key: member.prompt_length for member in members}
-        scores += [
-            Scored(key, prompts[key], run.tolist(), first.tolist(), int(agreed.sum()))
-            for key, run, first, agreed in zip(batch.keys, *by_sample, strict=True)
-        ]
+        for at, key in enumerate(batch.keys):
+            rounds = {k: play_rounds(runs[k][at].tolist()) for k in ks}
+            scores.append(Scored(key, prompts[key], rounds, first[at].tolist(), int(agrees[at].sum())))
     return scores

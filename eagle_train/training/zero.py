@@ -14,11 +14,11 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from eagle_train.drafts.packing import PackedBatch
 from eagle_train.recipe.model import ComputeSettings
-from eagle_train.training.engine import Engine
+from eagle_train.training.backend import Backend
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import Group, HeadOptimizer, Partition
-from eagle_train.training.packing import PackedBatch
 from eagle_train.training.zero_config import zero_config
 
 
@@ -82,17 +82,19 @@ class ZeroPartition(Partition):
         return pad(own, (0, len(master) - len(own))).to(master.device)
 
 
-class ZeroEngine(Engine):
+class ZeroBackend(Backend):
     def _prepare(self, objective: Objective, compute: ComputeSettings) -> None:
         bfloat16 = self.dtype == torch.bfloat16
         plugin = DeepSpeedPlugin(
-            hf_ds_config=zero_config(self.method.max_grad_norm, compute, bfloat16=bfloat16)
+            hf_ds_config=zero_config(self.hyper.max_grad_norm, compute, bfloat16=bfloat16)
         )
         self.accelerator = Accelerator(deepspeed_plugin=plugin)
         # On a CPU, accelerate takes every rank for the only one.
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         parameters = objective.trained()
-        self.optimizer = HeadOptimizer(parameters, self.method, ZeroPartition(self.device), self.dtype)
+        self.optimizer = HeadOptimizer(
+            parameters, objective.head.inner(), self.hyper, ZeroPartition(self.device), self.dtype
+        )
         masters = {f"weight/{name}": parameter.detach().clone() for name, parameter in parameters.items()}
         self.model, _ = self.accelerator.prepare(InOneOrder(objective), self.optimizer)
         self.optimizer.restore(masters)

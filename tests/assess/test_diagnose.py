@@ -10,7 +10,7 @@ import torch
 import eagle_train
 from eagle_train.assess.diagnosis import templates
 from eagle_train.assess.diagnosis.vocabulary import ceiling
-from eagle_train.formats.aux_ids import KEY
+from eagle_train.drafts.eagle3.aux_ids import KEY
 from eagle_train.records import Request
 from eagle_train.target.model import TargetModel
 from eagle_train.target.spec import read_target

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from eagle_train.drafts.packing import pack
 from eagle_train.ops import flex, select
 from eagle_train.ops.attention import plain_attention, tiled_attention
 from eagle_train.ops.linear import linear
 from eagle_train.ops.loss import Targets, fused_loss, plain_loss
 from eagle_train.ops.visibility import Visibility
-from eagle_train.training.packing import pack
 from tests.support.synthetic import random_tokens, sample
 
 SHAPES = [(4, 24), (2, 24), (2, 16)]

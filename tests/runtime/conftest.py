@@ -1,6 +1,6 @@
 import pytest
 
-from eagle_train.formats.folder import read_head
+from eagle_train.drafts.folder import read_head
 from eagle_train.recipe.model import TargetSettings
 from eagle_train.target.model import TargetModel
 from eagle_train.target.spec import read_target

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from eagle_train.ops.sampling import draw, next_distribution
 from eagle_train.records import Sampling
-from eagle_train.runtime import drafts
-from eagle_train.runtime.speculate import Drafting, Generation, speculate
+from eagle_train.runtime.speculate import Drafting, Generation, correct, speculate
 from tests.support import tiny
 
 DRAWS, TOKENS = 400, 3
@@ -50,15 +50,15 @@ def test_sampled_output_follows_the_targets_distribution(loaded, prompts, expect
 def test_it_does_not_once_any_possible_draft_is_accepted(loaded, prompts, expected, how, monkeypatch):
     """The broken rule gives only replies that the target could give, so only their frequencies betray it."""
 
-    def lenient(tree, logits, sampling, prompt, reply, generator):
+    def lenient(tree, logits, made, generator):
         node = 0
         while node is not None:
-            p = drafts.next_distribution(logits[node], sampling, prompt, reply)
+            p = next_distribution(logits[node], made.sampling, made.prompt, made.reply)
             children = [
                 at for at, parent in enumerate(tree.parents) if parent == node and p[tree.tokens[at]] > 0
             ]
             node = children[0] if children else None
-            yield (drafts.draw(p, generator) if node is None else tree.tokens[node]), node
+            yield (draw(p, generator) if node is None else tree.tokens[node]), node
 
     monkeypatch.setattr("eagle_train.runtime.speculate.walk", lenient)
     assert not fits(loaded, prompts[0], how, expected)
@@ -68,6 +68,6 @@ def test_the_probabilistic_rule_gives_p_and_accepts_the_overlap():
     p, q = torch.tensor([0.5, 0.3, 0.2, 0.0]), torch.tensor([0.1, 0.6, 0.0, 0.3])
     generator = torch.Generator().manual_seed(0)
     proposed = torch.multinomial(q, 5000, replacement=True, generator=generator)
-    given = torch.tensor([drafts.correct(int(draft), p, q, generator) for draft in proposed])
+    given = torch.tensor([correct(int(draft), p, q, generator) for draft in proposed])
     torch.testing.assert_close(given.bincount(minlength=4) / 5000, p, atol=0.02, rtol=0)
     assert float((given == proposed).float().mean()) == pytest.approx(0.4, abs=0.02)

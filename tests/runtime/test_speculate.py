@@ -5,11 +5,14 @@ import torch
 
 import eagle_train
 from eagle_train.assess.lossless import check_lossless
+from eagle_train.drafts.folder import read_head
 from eagle_train.errors import EagleTrainError
+from eagle_train.recipe.model import Recipe
 from eagle_train.records import Sampling
-from eagle_train.runtime.drafter import Drafter
 from eagle_train.runtime.speculate import Drafting, Generation, speculate
-from eagle_train.target.model import Stream
+from eagle_train.target.model import CachedSequence
+from eagle_train.target.spec import read_target
+from eagle_train.target.tensors import read_tensors
 from tests.support import tiny
 from tests.support.dense import dense_logits
 from tests.support.runs import cli, refused
@@ -52,9 +55,9 @@ def test_greedy_tokens_are_the_targets_and_rounds_are_evals(target, long_run, tm
 @torch.no_grad()
 def test_the_cached_drafter_equals_the_dense_reference(changes):
     head, tokens = random_head(**changes), random_tokens(30, 0)
-    aux, drafter, seen = torch.cat(sample(tokens, 1).aux), Drafter(head), 0
+    aux, drafter, seen = torch.cat(sample(tokens, 1).aux), head.drafter(), 0
     for end in (9, 10, 13, 29):
-        drafts = drafter.chain(aux[seen:end], tokens[seen + 1 : end + 1], 4).tokens[1:]
+        drafts = drafter.chain(aux[seen:end], tokens[seen + 1 : end + 1], 4, None, None).tokens[1:]
         logits = dense_logits(
             head.spec,
             head.state_dict(),
@@ -83,7 +86,7 @@ def test_the_tree_holds_the_likeliest_paths_of_the_dense_reference(changes):
             scores |= {
                 (*path, i): scores[path] + float(p) for i, p in zip(ids, logits.log_softmax(-1), strict=True)
             }
-    tree, paths = Drafter(head).tree(aux, tokens[1:], 3, 8), [()]
+    tree, paths = head.drafter().tree(aux, tokens[1:], 3, 8), [()]
     for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
         paths.append((*paths[parent], token))
     assert set(paths) == set(sorted(scores, key=scores.get, reverse=True)[:9]) and max(map(len, paths)) > 1
@@ -169,8 +172,10 @@ def test_streamed_pieces_add_up_to_each_reply(target, long_run):
     assert "for a chain" in refused(*arguments, "--tree", 4, "--rule", "probabilistic")
 
 
-def test_the_lossless_check_fails_when_the_cache_is_not_rewound(loaded, prompts, monkeypatch):
-    assert check_lossless(*loaded, prompts[:4], 3)[0]["status"] == "passed"
-    monkeypatch.setattr(Stream, "rewind", lambda self, length: None)
-    result, (finding,) = check_lossless(*loaded, prompts[:4], 3)
+def test_the_lossless_check_fails_when_the_cache_is_not_rewound(long_run, target, prompts, monkeypatch):
+    tensors = read_tensors(read_target(target))
+    arguments = Recipe(), tensors, read_head(long_run / "head", tensors), prompts
+    assert check_lossless(*arguments)[0]["status"] == "passed"
+    monkeypatch.setattr(CachedSequence, "rewind", lambda self, length: None)
+    result, (finding,) = check_lossless(*arguments)
     assert (result["status"], finding.code, finding.severity) == ("failed", "not_lossless", "error")

@@ -19,16 +19,16 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
-from eagle_train.head.network import CONTEXT_CHUNK
+from eagle_train.drafts.eagle3.network import CONTEXT_CHUNK
 from eagle_train.ops import linear, loss
 from eagle_train.ops.visibility import KEY_TILE, QUERY_TILE
 from eagle_train.recipe.model import ComputeSettings
+from eagle_train.records import Hyperparameters
 from eagle_train.training import noise
-from eagle_train.training.engine import Engine
+from eagle_train.training.backend import Backend
 from eagle_train.training.loader import load_batches
-from eagle_train.training.method import Method
 from eagle_train.training.objective import Objective
-from eagle_train.training.schedule import Item
+from eagle_train.training.schedule import Example
 from tests.support.synthetic import LATENT, SPEC, output_layer, random_head, random_tokens, sample
 
 LOSS_CHUNK, NOISE_CHUNK, MICRO_BATCH = 64, 500, 40
@@ -53,7 +53,7 @@ class Case:
     precision: str
     zero: dict
     head: dict
-    method: Method
+    method: Hyperparameters
     steps: list
 
 
@@ -61,7 +61,7 @@ def _item(chance, rows):
     live = chance.choice(LIVE_ROWS) + chance.randint(0, 1)
     rows = rows + chance.randint(0, 1) if rows else live + chance.randint(0, 30)
     name = f"{'top' if chance.random() < 0.3 else 'final'}/{chance.getrandbits(24)}"
-    return Item(name, name, rows - live + 1, live)
+    return Example(name, name, rows - live + 1, live)
 
 
 def _step(chance, longest):
@@ -74,7 +74,7 @@ def draw_cases(seed=0):
     chance = random.Random(seed)
     for stage, precision, zero in product((1, 2), ("float32", "bfloat16"), USERS_KEYS):
         head = chance.choice(({}, {"fc_norm": True}, LATENT, {"sliding_window": 50}))
-        method = Method(
+        method = Hyperparameters(
             optimizer=chance.choice(("muon", "adamw")),
             freeze_output=chance.random() < 0.5,
             max_grad_norm=0.5,
@@ -105,36 +105,36 @@ def train(kind, case, config):
     config.write_text(json.dumps({"zero_optimization": case.zero}))
     compute = ComputeSettings(precision=case.precision, zero_stage=case.stage, deepspeed_config=str(config))
     head = random_head(dtype=torch.float32, **case.head)
-    engine = kind(Objective(head, output_layer()[head.draft_ids].float(), case.method), compute)
+    backend = kind(Objective(head, output_layer()[head.draft_ids].float(), case.method), compute)
     samples = {item.key: _features(item) for step in case.steps for item in step}
     source = SimpleNamespace(ahead=1, start=lambda keys: lambda: [samples[key] for key in keys])
-    batches, results = load_batches(source, case.steps, 0, engine, MICRO_BATCH), []
+    batches, results = load_batches(source, case.steps, 0, backend, MICRO_BATCH), []
     for number in range(1, len(case.steps) + 1):
-        engine.optimizer.schedule(0.001, number)
-        own, _, norm = engine.step(batches)
-        saved = {name: value.clone() for name, value in engine.optimizer.export(keep=True).items()}
-        results.append(saved | {"loss": engine.sum(own), "norm": norm.float()})
-    return engine, results
+        backend.optimizer.schedule(0.001, number)
+        own, _, norm = backend.step(batches)
+        saved = {name: value.clone() for name, value in backend.optimizer.export(keep=True).items()}
+        results.append(saved | {"loss": backend.sum(own), "norm": norm.float()})
+    return backend, results
 
 
 def main(folder, rank=None):
-    folder, kind = Path(folder), Engine
+    folder, kind = Path(folder), Backend
     # At the head's width, the real values of these would need far longer samples.
     loss.CHUNK_LOGITS["cpu"], noise.CHUNK_VALUES, linear.SMALLEST_WEIGHT = 1, NOISE_CHUNK * SPEC.aux_width, 1
     if rank is not None:
-        from eagle_train.training.zero import ZeroEngine, join_ranks
+        from eagle_train.training.zero import ZeroBackend, join_ranks
 
-        kind = ZeroEngine
+        kind = ZeroBackend
         join_ranks(dist.FileStore(str(folder / "store"), 2), int(rank), 2, TIME_LIMIT)
     gc.freeze()  # DeepSpeed collects garbage many times at each start.
     outcome = {"cases": []}
     for case in draw_cases():
-        engine, results = train(kind, case, folder / f"config-{rank}.json")
+        backend, results = train(kind, case, folder / f"config-{rank}.json")
         outcome["cases"].append(results)
     if rank is not None:
-        group = engine.model.optimizer.dp_process_group
+        group = backend.model.optimizer.dp_process_group
         outcome["seconds"] = group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
-        outcome["timed"] = engine.model.tput_timer.config.enabled
+        outcome["timed"] = backend.model.tput_timer.config.enabled
     torch.save(outcome, folder / f"outcome-{rank}.pt")
 
 

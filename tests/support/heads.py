@@ -5,13 +5,13 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle_train.formats.folder import read_head
+from eagle_train.drafts.eagle3.unroll import unroll
+from eagle_train.drafts.folder import read_head
+from eagle_train.drafts.packing import pack
 from eagle_train.ops.attention import tiled_attention
 from eagle_train.records import Features
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import read_tensors
-from eagle_train.training.packing import pack
-from eagle_train.training.unroll import unroll
 
 _generator = torch.Generator().manual_seed(0)
 TOKENS, AUX = torch.randint(300, (20,), generator=_generator), torch.randn(19, 192, generator=_generator)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from eagle_train.head.network import Head
-from eagle_train.head.rope import RopeSpec
-from eagle_train.head.spec import GroupedSpec, HeadSpec, LatentSpec
-from eagle_train.records import Features
+from eagle_train.drafts.eagle3.head import Eagle3Head
+from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.ops.rope import RopeSpec
+from eagle_train.records import Features, GroupedSpec, LatentSpec
 
-SPEC = HeadSpec(
+SPEC = Eagle3Spec(
     hidden_size=16,
     intermediate_size=24,
     num_attention_heads=4,
@@ -29,7 +29,7 @@ def random_head(spec=SPEC, dtype=torch.float64, **changes):
     spec = replace(spec, **changes)
     torch.manual_seed(0)
     ids = torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values
-    head = Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), ids).to(dtype)
+    head = Eagle3Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), ids).to(dtype)
     with torch.no_grad():
         for parameter in head.parameters():
             parameter += 0.2 * torch.randn_like(parameter)

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import save_file
 
 import eagle_train
+from eagle_train.drafts.config import design_head
 from eagle_train.errors import InputError
-from eagle_train.pipeline import estimate
-from eagle_train.pipeline.design import design_head
 from eagle_train.recipe.load import load_recipe
+from eagle_train.sizing import estimate
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import NAMES, read_tensors
 from eagle_train.target.tokenizer import Tokenizer

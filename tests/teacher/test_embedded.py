@@ -10,7 +10,6 @@ import transformers
 from eagle_train.errors import InputError
 from eagle_train.recipe.load import load_recipe
 from eagle_train.records import Features, Request, Sample, Sampling, Skip
-from eagle_train.target import fused_llama
 from eagle_train.target import model as target_model
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import read_tensors
@@ -167,13 +166,3 @@ def test_an_output_layer_that_is_not_the_models_is_refused(target):
     tensors = read_tensors(read_target(target))
     with pytest.raises(InputError, match="does not reproduce"):
         EmbeddedTeacher(load_recipe(None, {}), replace(tensors, lm_head=tensors.embedding), LAYERS)
-
-
-def test_fused_layers_are_used_only_where_they_give_the_models_logits(target, monkeypatch, caplog):
-    def fused():
-        fused_llama.fuse_layers(model := tiny.load(target))
-        return type(model.model.layers[0]) is not fused_llama.LlamaDecoderLayer
-
-    assert fused() and not caplog.text
-    monkeypatch.setattr(fused_llama, "silu", torch.relu)
-    assert not fused() and "its own are used" in caplog.text

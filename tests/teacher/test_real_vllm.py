@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import eagle_train
 from eagle_train.errors import InputError
-from eagle_train.pipeline.run import Run
+from eagle_train.run.folder import StoredRun
 from eagle_train.teacher.served import extraction
 from tests.support import tiny, vllm
 from tests.support.runs import GENTLE, SMALL, assert_similar_training, cli_json, codes, lines, watching
@@ -84,7 +84,7 @@ def long_traffic(tmp_path_factory):
 
 
 def assert_equals_transformers(folder, model):
-    run, loaded = Run(folder), tiny.load(model)
+    run, loaded = StoredRun(folder), tiny.load(model)
     for row in lines(folder / "replies.jsonl"):
         features, reply = run.store.read(row["key"]), slice(len(row["prompt"]) - 1, None)
         aux, final, logits = tiny.plain_states(loaded, (row["prompt"] + row["reply"])[:-1], [2, 4, 5])
@@ -188,7 +188,8 @@ def test_any_of_many_stop_strings_ends_a_reply_where_vllm_would(servers, states,
         assert data["captured"] == 6
         journal = {row["key"]: row["reply"] for row in lines(tmp_path / name / "replies.jsonl")}
         return [
-            journal[row.key] for row in sorted(Run(tmp_path / name).rows, key=lambda row: row.conversation)
+            journal[row.key]
+            for row in sorted(StoredRun(tmp_path / name).index, key=lambda row: row.conversation)
         ]
 
     tokenizer, whole = tiny.transformers.AutoTokenizer.from_pretrained(model), replies("whole", [None] * 6)
@@ -266,15 +267,15 @@ def test_diagnose_through_servers(servers, model, long_run, traffic, tmp_path):
 
 @pytest.mark.parametrize("cap", [None, 0.0008])
 def test_a_launched_server_is_stopped_once_no_states_are_needed(model, traffic, tmp_path, monkeypatch, cap):
-    from eagle_train.pipeline import launch
+    from eagle_train.stages import launch
 
     def ours():
         return [
             p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])
         ]
 
-    fit, alive = launch.fit, []
-    monkeypatch.setattr(launch, "fit", lambda run: alive.append(ours()) or fit(run))
+    fit, alive = launch.fit_here, []
+    monkeypatch.setattr(launch, "fit_here", lambda run: alive.append(ours()) or fit(run))
     eagle_train.distill(
         target=model,
         traffic=traffic,
@@ -283,7 +284,7 @@ def test_a_launched_server_is_stopped_once_no_states_are_needed(model, traffic, 
     )
     assert bool(alive[0]) == bool(cap) and not ours() and not (tmp_path / "server-states").exists()
     if cap:
-        assert len(Run(tmp_path).store) < 60 and (tmp_path / "head").exists()
+        assert len(StoredRun(tmp_path).store) < 60 and (tmp_path / "head").exists()
     else:
         assert_equals_transformers(tmp_path, model)
 

@@ -6,7 +6,7 @@ import transformers
 
 import eagle_train
 from eagle_train.errors import InputError
-from eagle_train.pipeline.run import Run
+from eagle_train.run.folder import StoredRun
 from tests.support import tiny, vllm
 
 pytestmark = vllm.needs_vllm
@@ -64,7 +64,7 @@ def test_the_stock_connector_gives_the_same_states(run, target, traffic, tmp_pat
             eagle_train.capture(
                 out=tmp_path / "other", server=urls, settings={"head.aux_layers": [2, 3, 5]}, **options
             )
-    served, embedded = Run(tmp_path / "run").store, Run(run).store
+    served, embedded = StoredRun(tmp_path / "run").store, StoredRun(run).store
     assert len(served) == 10 and not list((tmp_path / "states").iterdir())
     for key in served.records:
         ours, theirs = served.read(key), embedded.read(key)

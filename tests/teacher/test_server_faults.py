@@ -10,7 +10,7 @@ import torch
 
 import eagle_train
 from eagle_train.errors import EagleTrainError, InputError
-from eagle_train.pipeline.run import Run
+from eagle_train.run.folder import StoredRun
 from eagle_train.teacher.served import http, states
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
@@ -159,8 +159,8 @@ def test_a_states_file_that_is_not_the_requests_is_not_deleted(serve, capture, t
 
 def test_more_layers_than_needed_are_fine_and_no_final_state_means_top_logprobs(serve, capture, tmp_path):
     assert "top-20" in capture(serve(layers=(1, 2, 4, 5, 7)))["capture"]
-    run = Run(tmp_path / "run")
-    features = run.store.read(run.rows[0].key)
+    run = StoredRun(tmp_path / "run")
+    features = run.store.read(run.index[0].key)
     assert features.final is None and features.top_ids.shape[1] == 20 and features.aux[0].shape[1] == 3 * 64
 
 
@@ -290,7 +290,7 @@ def test_a_history_is_written_once_and_a_lost_prefix_costs_only_its_own_turn(
     )["data"]
     assert data["captured"] == 12 - bool(fault) and not list((tmp_path / "states").iterdir())
     assert fault or mock.rows_written < 0.6 * data["prompt_tokens"]
-    store = Run(tmp_path / "run").store
+    store = StoredRun(tmp_path / "run").store
     for features in map(store.read, store.records):
         aux, final, _ = tiny.plain_states(mock.model, features.tokens[:-1].tolist(), [2, 4, 5])
         torch.testing.assert_close(torch.cat(features.aux).float(), aux, rtol=2**-8, atol=1e-4)

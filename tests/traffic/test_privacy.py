@@ -9,8 +9,8 @@ import typer
 from typer.testing import CliRunner
 
 from eagle_train.cli.ingest import ingest as command
+from eagle_train.commands.ingest import ingest
 from eagle_train.errors import InputError
-from eagle_train.pipeline.ingest import ingest
 from eagle_train.progress import log
 from eagle_train.traffic.redact import redact_text
 

@@ -12,16 +12,16 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import flex_attention
 
+from eagle_train.drafts.packing import pack
 from eagle_train.ops import flex, select
 from eagle_train.ops.attention import plain_attention, tiled_attention
 from eagle_train.ops.compiling import for_any_size
 from eagle_train.ops.loss import row_loss
 from eagle_train.ops.visibility import Visibility
-from eagle_train.training.method import Method
+from eagle_train.records import Hyperparameters
 from eagle_train.training.noise import add_noise
 from eagle_train.training.objective import Objective
 from eagle_train.training.optimizer import HeadOptimizer, Partition
-from eagle_train.training.packing import pack
 from tests.support.synthetic import LATENT, output_layer, random_head, random_tokens, sample
 
 SCRIPT = Path(__file__).parents[2] / "scripts/check_gpu.py"
@@ -98,7 +98,7 @@ def test_flex_attention_is_traced_once_for_all_sizes(monkeypatch):
 
 def step_without_values(kernel, changes):
     """Tensors on the meta device have no values, so whatever would make a host wait for one raises."""
-    meta, method = torch.device("meta"), Method(state_loss=1.0)
+    meta, method = torch.device("meta"), Hyperparameters(state_loss=1.0)
     head = random_head(dtype=torch.float32, **changes)
     objective = Objective(head, output_layer()[head.draft_ids].float(), method).to(meta)
     objective.kernel = kernel
@@ -106,7 +106,7 @@ def step_without_values(kernel, changes):
     batch = replace(batch, final=batch.final.float(), log_norm=batch.log_norm.float()).to(meta)
     add_noise(batch, 3, 0.5, 0)
     objective(batch)[0].backward()
-    optimizer = HeadOptimizer(objective.trained(), method, Partition())
+    optimizer = HeadOptimizer(objective.trained(), objective.head.inner(), method, Partition())
     optimizer.schedule(0.1, 1)
     optimizer.step()
 

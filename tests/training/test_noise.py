@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from eagle_train.drafts.packing import pack
 from eagle_train.training.noise import add_noise
-from eagle_train.training.packing import pack
 from tests.support.synthetic import random_tokens, sample
 
 SAMPLES = [sample(random_tokens(400, seed), 5) for seed in (0, 1)]

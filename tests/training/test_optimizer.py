@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from eagle_train.training.method import Method
+from eagle_train.records import Hyperparameters
 from eagle_train.training.optimizer import HeadOptimizer, Partition, orthogonalised
 
 
@@ -18,7 +18,9 @@ def trained(make, shape):
 
 
 def ours(name, **settings):
-    return lambda p: HeadOptimizer({name: p}, Method(weight_decay=0.1, **settings), Partition())
+    return lambda p: HeadOptimizer(
+        {name: p}, {name} - {"lm_head.weight"}, Hyperparameters(weight_decay=0.1, **settings), Partition()
+    )
 
 
 @pytest.mark.parametrize(("name", "kind"), [("fc.weight", "adamw"), ("lm_head.weight", "muon")])

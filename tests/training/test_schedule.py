@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle_train.training.method import Method
-from eagle_train.training.schedule import CONTEXT_ROW_COST, Item, cost, plan_steps, rate_factor, share
+from eagle_train.records import Hyperparameters
+from eagle_train.training.schedule import CONTEXT_ROW_COST, Example, cost, plan_steps, rate_factor, share
 
 sizes = st.lists(
     st.tuples(st.integers(0, 5), st.integers(1, 3000), st.integers(1, 300)), min_size=1, max_size=30
@@ -16,7 +16,7 @@ sizes = st.lists(
 @given(sizes, st.integers(1, 5), st.integers(50, 600))
 def test_every_sample_goes_to_one_rank_and_all_ranks_take_equally_many_batches(rows, ranks, limit):
     step = [
-        Item(str(at), str(conversation), prompt, reply)
+        Example(str(at), str(conversation), prompt, reply)
         for at, (conversation, prompt, reply) in enumerate(sorted(rows))
     ]
     shares = share(step, ranks, limit)
@@ -27,17 +27,17 @@ def test_every_sample_goes_to_one_rank_and_all_ranks_take_equally_many_batches(r
 
 
 def test_ranks_are_balanced_by_cost_not_by_count():
-    step = [Item("long", "long", 9000, 100), *(Item(str(at), str(at), 0, 100) for at in range(10))]
+    step = [Example("long", "long", 9000, 100), *(Example(str(at), str(at), 0, 100) for at in range(10))]
     assert sorted(len(own[0]) for own in share(step, 2, 10_000)) == [1, 10]
 
 
 def test_epochs_are_shuffled_and_weights_set_how_often_a_sample_is_used():
-    items = [Item(str(at), str(at), 5, 10, weight=(1, 2, 0.25)[at % 3]) for at in range(300)]
-    steps = plan_steps(items, Method(epochs=4, batch_tokens=100))
+    items = [Example(str(at), str(at), 5, 10, weight=(1, 2, 0.25)[at % 3]) for at in range(300)]
+    steps = plan_steps(items, Hyperparameters(epochs=4, batch_tokens=100))
     uses = Counter(item.weight for step in steps for item in step)
     assert (uses[1], uses[2]) == (400, 800) and 70 < uses[0.25] < 130
     assert {len(step) for step in steps[:-1]} == {10}
-    assert steps != plan_steps(items, Method(epochs=4, batch_tokens=100, seed=1))
+    assert steps != plan_steps(items, Hyperparameters(epochs=4, batch_tokens=100, seed=1))
 
 
 def test_the_rate_rises_then_falls():
@@ -47,5 +47,5 @@ def test_the_rate_rises_then_falls():
 
 
 def test_the_turns_of_a_long_session_share_a_micro_batch():
-    turns = [Item(str(turn), "session", 100_000 + 1000 * turn, 500) for turn in range(12)]
+    turns = [Example(str(turn), "session", 100_000 + 1000 * turn, 500) for turn in range(12)]
     assert [len(batch) for batch in share(turns, 1, 4096)[0]] == [8, 4]

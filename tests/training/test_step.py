@@ -6,18 +6,18 @@ from itertools import product
 import pytest
 import torch
 
-from eagle_train.head import network
-from eagle_train.head.rope import RopeSpec
-from eagle_train.head.spec import NORM_OPTIONS, GroupedSpec, LatentSpec
+from eagle_train.drafts.eagle3 import network
+from eagle_train.drafts.eagle3.spec import NORM_OPTIONS
+from eagle_train.drafts.packing import pack
 from eagle_train.ops import loss, visibility
-from eagle_train.training.method import Method
+from eagle_train.ops.rope import RopeSpec
+from eagle_train.records import GroupedSpec, Hyperparameters, LatentSpec
 from eagle_train.training.objective import Objective
-from eagle_train.training.packing import pack
 from tests.support.dense import dense_loss
 from tests.support.synthetic import LATENT, YARN, output_layer, random_head, random_tokens, sample
 
 STEPS, DECAY = 4, 0.8
-METHOD = Method(unroll=STEPS, step_decay=DECAY)
+METHOD = Hyperparameters(unroll=STEPS, step_decay=DECAY)
 SYSTEM, TURN = random_tokens(9, 0), random_tokens(22, 1)
 SAMPLES = [
     (SYSTEM + TURN, 14),

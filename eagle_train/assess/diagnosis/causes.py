@@ -9,7 +9,7 @@ from eagle_train.assess.diagnosis.mismatch import mismatches
 from eagle_train.assess.diagnosis.repairs import SMALLEST_GAIN, Experiment, repair
 from eagle_train.assess.diagnosis.trial import Trial, Wiring
 from eagle_train.assess.diagnosis.vocabulary import ceiling, relearned_map
-from eagle_train.formats.engines import MOVE_ROPE
+from eagle_train.engines.findings import MOVE_ROPE
 from eagle_train.records import Finding
 from eagle_train.training.scoring import total
 

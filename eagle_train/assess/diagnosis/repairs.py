@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from eagle_train.assess.diagnosis.trial import Bench, Trial, Wiring
 from eagle_train.assess.figures import LOW_FIRST_DRAFT
+from eagle_train.drafts.base import HeadSpec
 from eagle_train.errors import InputError
-from eagle_train.head.rope import RopeSpec
-from eagle_train.head.spec import HeadSpec
+from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import Features
 from eagle_train.target.spec import TargetSpec
 

@@ -8,8 +8,8 @@ import torch
 
 from eagle_train.assess.intervals import gain_interval
 from eagle_train.assess.scorer import Scorer
-from eagle_train.head.network import Head
-from eagle_train.head.rope import RopeSpec
+from eagle_train.drafts.base import Head
+from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import Features
 from eagle_train.training.scoring import Scored, total
 
@@ -38,13 +38,13 @@ class Trial:
     @cached_property
     def first(self) -> float:
         """The share of positions at which the first draft is the target's top token."""
-        return sum(s.agreed for s in self.scores) / max(sum(len(s.runs) for s in self.scores), 1)
+        return sum(s.agreed for s in self.scores) / max(sum(len(s.first_drafts) for s in self.scores), 1)
 
     def beats(self, other: "Trial", by: float) -> bool:
         """Surely, and by at least this share of the length."""
         if self.length < (1 + by) * other.length:
             return False
-        ours, theirs = ([(s.key, s.rounds(self.k)) for s in trial.scores] for trial in (self, other))
+        ours, theirs = ([(s.key, s.rounds[self.k]) for s in trial.scores] for trial in (self, other))
         return gain_interval(ours, theirs, SURE)[0] > 0
 
 

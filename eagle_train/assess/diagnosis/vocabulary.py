@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from eagle_train.acceptance import Acceptance, play_rounds
 from eagle_train.assess.diagnosis.trial import Trial
-from eagle_train.head.acceptance import Acceptance, play_rounds
 from eagle_train.records import Features
 
 WORKING, CLEARLY_MORE = 0.3, 0.12

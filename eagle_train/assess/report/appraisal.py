@@ -5,25 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from eagle_train.acceptance import Acceptance
 from eagle_train.assess.intervals import Group, gain_interval, length_interval
 from eagle_train.assess.report.ngram import ngram_rounds
-from eagle_train.head.acceptance import Acceptance
+from eagle_train.assess.report.speedup import round_cost
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.run.folder import IndexedRequest
+from eagle_train.target.spec import TargetSpec
 from eagle_train.training.scoring import Scored, total
 
-DEEPEST = 7
-"""Replies are scored to this depth, or to k if that is more, so that the best k can be found."""
 WORTHWHILE_SPEEDUP = 1.1
 FEWEST_CONVERSATIONS = 10
 NAMES = {"head": "this head", "old_head": "the old head", "ngram": "n-gram drafting"}
 
 
 @dataclass(frozen=True)
-class Reply:
+class ScoredReply:
     scored: Scored
     tokens: Sequence[int]
-    conversation: str
-    source: str
-    script: str
+    request: IndexedRequest
 
 
 def _summary(groups: Sequence[Group], k: int) -> dict[str, Any]:
@@ -32,11 +32,11 @@ def _summary(groups: Sequence[Group], k: int) -> dict[str, Any]:
     return figures | {"interval": list(length_interval(groups))}
 
 
-def _groups(replies: Sequence[Reply], k: int) -> list[Group]:
-    return [(reply.conversation, reply.scored.rounds(k)) for reply in replies]
+def _groups(replies: Sequence[ScoredReply], k: int) -> list[Group]:
+    return [(reply.request.conversation, reply.scored.rounds[k]) for reply in replies]
 
 
-def _by(label: Callable[[Reply], str], replies: Sequence[Reply], k: int) -> list[dict[str, Any]]:
+def _by(label: Callable[[ScoredReply], str], replies: Sequence[ScoredReply], k: int) -> list[dict[str, Any]]:
     members = defaultdict(list)
     for reply in replies:
         members[label(reply)].append(reply)
@@ -44,28 +44,37 @@ def _by(label: Callable[[Reply], str], replies: Sequence[Reply], k: int) -> list
 
 
 def appraise(
-    replies: Sequence[Reply], k: int, draft_cost: float, old: Mapping[str, list[int]] | None = None
+    replies: Sequence[ScoredReply],
+    k: int,
+    spec: HeadSpec,
+    target: TargetSpec,
+    old: Mapping[str, list[int]] | None = None,
 ) -> dict[str, Any]:
     """`old` has the rounds of the head that this one would replace, by request."""
     ours = _groups(replies, k)
-    others = {"ngram": [(r.conversation, ngram_rounds(r.tokens, r.scored.prompt_tokens, k)) for r in replies]}
-    if old and (known := [(r.conversation, old[r.scored.key]) for r in replies if r.scored.key in old]):
+    others = {
+        "ngram": [
+            (r.request.conversation, ngram_rounds(r.tokens, r.scored.prompt_tokens, k)) for r in replies
+        ]
+    }
+    if old and (
+        known := [(r.request.conversation, old[r.scored.key]) for r in replies if r.scored.key in old]
+    ):
         others = {"old_head": known} | others
     comparison = {"head": _summary(ours, k)} | {
         name: _summary(groups, k) | {"gain_interval": list(gain_interval(ours, groups))}
         for name, groups in others.items()
     }
     by_k = []
-    for depth in range(1, max(k, DEEPEST) + 1):
+    for depth in replies[0].scored.rounds:
         length = total((reply.scored for reply in replies), depth).length
-        by_k.append(
-            {"k": depth, "acceptance_length": length, "expected_speedup": length / (1 + depth * draft_cost)}
-        )
+        speedup = length / round_cost(spec, target, depth)
+        by_k.append({"k": depth, "acceptance_length": length, "expected_speedup": speedup})
     return {
-        "conversations": len({reply.conversation for reply in replies}),
+        "conversations": len({reply.request.conversation for reply in replies}),
         "comparison": comparison,
-        "by_source": _by(lambda reply: reply.source, replies, k),
-        "by_script": _by(lambda reply: reply.script, replies, k),
+        "by_source": _by(lambda reply: reply.request.source, replies, k),
+        "by_script": _by(lambda reply: reply.request.script, replies, k),
         "by_k": by_k,
         "best_k": max(by_k, key=lambda row: row["expected_speedup"])["k"],
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from eagle_train.assess.report.appraisal import NAMES, Reply
+from eagle_train.assess.report.appraisal import NAMES, ScoredReply
 from eagle_train.files import atomic
 from eagle_train.target.tokenizer import GrowingText
 
@@ -14,10 +14,10 @@ Coloured = list[tuple[str, bool]]
 """A reply in pieces, each with whether the head drafted it."""
 
 
-def coloured(reply: Reply, k: int, decode: Callable[[Sequence[int]], str]) -> Coloured:
+def coloured(reply: ScoredReply, k: int, decode: Callable[[Sequence[int]], str]) -> Coloured:
     ids = reply.tokens[reply.scored.prompt_tokens :]
     spans = [(1, False)]
-    for accepted in reply.scored.rounds(k):
+    for accepted in reply.scored.rounds[k]:
         spans += [(accepted, True), (1, False)]
     pieces, stop, text = [], 0, GrowingText(decode)
     for size, drafted in spans:

@@ -1,7 +1,7 @@
 """The speed-up to expect at low load, where a pass costs about as much as the weights that it reads."""
 
-from eagle_train.head.network import outline
-from eagle_train.head.spec import HeadSpec
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.kinds import meta_head
 from eagle_train.target.spec import TargetSpec
 
 VERIFYING_A_DRAFT = 0.06
@@ -19,8 +19,6 @@ def _active_parameters(target: TargetSpec) -> int:
     return target.num_hidden_layers * 3 * width * (width + inner) + target.vocab_size * width
 
 
-def draft_cost(spec: HeadSpec, target: TargetSpec) -> float:
-    """Of making and verifying one draft, in passes of the target."""
-    head = outline(spec)
-    parameters = sum(p.numel() for p in head.parameters()) - head.fc.weight.numel()
-    return parameters / _active_parameters(target) + VERIFYING_A_DRAFT
+def round_cost(spec: HeadSpec, target: TargetSpec, k: int) -> float:
+    """Of making and verifying k drafts, in passes of the target."""
+    return 1 + meta_head(spec).weights_read(k) / _active_parameters(target) + k * VERIFYING_A_DRAFT

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from eagle_train.head.acceptance import Acceptance
+from eagle_train.acceptance import Acceptance
 from eagle_train.teacher.served.http import Fault, Server
 
 ROUNDS = "vllm:spec_decode_num_drafts_total"

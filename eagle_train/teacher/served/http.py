@@ -112,3 +112,9 @@ class Server:
 
     def text(self, path: str) -> str:
         return self._once(path, None).text
+
+    def version(self) -> str | None:
+        try:
+            return str(self.json("/version", retries=0)["version"])
+        except (Fault, KeyError, InputError):
+            return None

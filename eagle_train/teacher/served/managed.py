@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from eagle_train.engines.command_checks import check_extraction
+from eagle_train.engines.command_lines import extraction_command, startable
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.files import remove
 from eagle_train.processes import end_with_parent, free_port
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.spec import TargetSpec
-from eagle_train.teacher.command_checks import check_extraction
-from eagle_train.teacher.commands import extraction_command, startable
 from eagle_train.teacher.served.http import Fault, Server
 
 SECONDS_TO_STOP = 30

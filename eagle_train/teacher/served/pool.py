@@ -13,7 +13,7 @@ from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.progress import log
 from eagle_train.teacher.served.http import Server, Unreachable
 
-Item = TypeVar("Item")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 _STOP = object()
 
@@ -55,14 +55,14 @@ class _Ended:
 
 def run_all(
     servers: Sequence[Server],
-    items: Iterable[Item],
-    work: Callable[[Server, Item, ExitStack], Iterable[Result]],
+    tasks: Iterable[Task],
+    work: Callable[[Server, Task, ExitStack], Iterable[Result]],
     concurrency: int,
     dead: set[Server] | None = None,
 ) -> Iterator[Result]:
     """Yield results as they come. What `work` puts on its ExitStack is held until its results have been used.
 
-    A server that dies is added to `dead`, and its items go to the others. The threads are daemons,
+    A server that dies is added to `dead`, and its tasks go to the others. The threads are daemons,
     so that Ctrl-C need not wait for a long reply.
     """
     todo: SimpleQueue[Any] = SimpleQueue()
@@ -79,28 +79,28 @@ def run_all(
             event.held.close() if over.is_set() else done.put(event)
 
     def serve(server: Server) -> None:
-        while (item := todo.get()) is not _STOP:
+        while (task := todo.get()) is not _STOP:
             held = ExitStack()
             try:
                 if server not in alive:
                     raise Unreachable
-                for result in work(server, item, held):
+                for result in work(server, task, held):
                     done.put(result)
                 end(_Ended(held))
             except Unreachable:
-                end(_Ended(held, lost=(server, item)))
+                end(_Ended(held, lost=(server, task)))
                 return
             except BaseException as error:
                 end(_Ended(held, error))
 
-    # The first thread gets the first item, so short lists must not all start with the same server.
+    # The first thread gets the first task, so short lists must not all start with the same server.
     for server in random.Random().sample(list(alive), len(alive)) * concurrency:
         threading.Thread(target=serve, args=(server,), daemon=True).start()
-    waiting, pending = iter(items), 0
+    waiting, pending = iter(tasks), 0
     try:
         while True:
-            while pending < 2 * slots and (item := next(waiting, _STOP)) is not _STOP:
-                todo.put(item)
+            while pending < 2 * slots and (task := next(waiting, _STOP)) is not _STOP:
+                todo.put(task)
                 pending += 1
             if not pending:
                 return

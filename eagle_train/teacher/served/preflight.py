@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from eagle_train.engines.command_checks import MORE_CONTEXT
+from eagle_train.engines.command_lines import given_context
 from eagle_train.errors import InputError
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Sample
-from eagle_train.target.model import Stream, TargetModel
+from eagle_train.target.model import CachedSequence, TargetModel
 from eagle_train.target.spec import STREAM_VARIABLE, TargetSpec
 from eagle_train.target.tensors import TargetTensors, wrong_tokens
 from eagle_train.target.tokenizer import Tokenizer
-from eagle_train.teacher.command_checks import MORE_CONTEXT
-from eagle_train.teacher.commands import given_context
 from eagle_train.teacher.served.probe import PROBE_TEXT, Probed
 
 STATE_MARGIN = 0.1
@@ -94,7 +94,7 @@ def _compare_with_transformers(
         model = TargetModel(tensors.spec, recipe.target, layers, most_bytes=QUICK_TO_LOAD)
     except InputError:
         return False
-    expected = Stream(model).feed(probed.sample.tokens[:-1]).aux.float().cpu().view(states.shape)
+    expected = CachedSequence(model).feed(probed.sample.tokens[:-1]).aux.float().cpu().view(states.shape)
     distance = (states - expected).norm(dim=-1) / expected.norm(dim=-1)
     if not (distance.median(0).values <= STATE_MARGIN).all():
         raise InputError(
@@ -142,7 +142,7 @@ def check_states(
         raise InputError(
             f"The states from {url} are not finite", "Serve the target in bfloat16, not float16."
         )
-    emitted = probed.states.layers or [*layers, last][:count]
+    emitted = probed.states.layers or sorted({*layers, last})[:count]
     if len(emitted) != count or not set(layers) <= set(emitted):
         found = f"the layers {probed.states.layers}" if probed.states.layers else f"{count} layers"
         raise InputError(

@@ -12,8 +12,8 @@ from eagle_train.records import Features, Request, Sample, Sampling, Skip
 from eagle_train.target.model import TargetUnavailable
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
-from eagle_train.teacher.interface import NOT_FINITE, Needs
-from eagle_train.teacher.jobs import TOO_LONG, Job, Planner
+from eagle_train.teacher.interface import NOT_FINITE, Needs, NoStates, Teacher
+from eagle_train.teacher.jobs import TOO_LONG, Job, JobMaker
 from eagle_train.teacher.served import preflight
 from eagle_train.teacher.served.completions import Completion, complete
 from eagle_train.teacher.served.extraction import Arrival, Extraction, Orphan
@@ -21,15 +21,17 @@ from eagle_train.teacher.served.http import Fault, Server, Unreachable
 from eagle_train.teacher.served.pool import ByteBudget, run_all
 from eagle_train.teacher.served.prefixes import RECENT, Prefixes
 from eagle_train.teacher.served.probe import Probed
+from eagle_train.teacher.served.speculation import Speculation
 
 TOP_LOGPROBS = 20
+MODES = {
+    "inline": "vLLM, with generation",
+    "prefill": "vLLM, by prefill",
+    "transformers": "transformers, by prefill",
+}
 
 
-class NoStates(InputError):
-    """No server extracts states, and the target does not fit here."""
-
-
-class ServedTeacher:
+class ServedTeacher(Teacher):
     def __init__(
         self,
         recipe: Recipe,
@@ -82,15 +84,14 @@ class ServedTeacher:
                 "hard labels.",
                 TOP_LOGPROBS,
             )
-
-    @property
-    def mode(self) -> str:
-        ways = {
-            "inline": "vLLM, with generation",
-            "prefill": "vLLM, by prefill",
-            "transformers": "transformers, by prefill",
-        }
-        return ways[self.method] + (f", with top-{TOP_LOGPROBS} log-probabilities" if self.top_only else "")
+        self.mode = MODES[self.method] + f", with top-{TOP_LOGPROBS} log-probabilities" * self.top_only
+        self.unchecked, self.thread_safe = checks.missed, self.method != "transformers"
+        self.renderer = fleet[0].renderer
+        if speculating := [probed for probed in fleet if probed.serves_a_head]:
+            without = next((p.server for p in fleet if not p.serves_a_head and not p.states), None)
+            server, context = speculating[0].server, min(probed.context for probed in speculating)
+            generate, plan = partial(self.generate, servers=[server]), partial(self._plan, server)
+            self.speculation = Speculation(server, without, context, generate, plan)
 
     def _load(self, layers: tuple[int, ...]) -> EmbeddedTeacher:
         try:
@@ -113,21 +114,20 @@ class ServedTeacher:
                     preflight.LOGITS, f"there is no final state for the reply of {server.url}"
                 )
 
-    def plan(self, server: Server, request: Request) -> Job | Sample | Skip:
-        return Planner(
+    def _plan(self, server: Server, request: Request) -> Job | Sample | Skip:
+        return JobMaker(
             self.fleet[server].renderer, self.recipe.generate, self.tensors.spec, self._context
         ).plan(request)
 
-    def check_context(self, requests: list[Request]) -> None:
-        """The last part of the preflight, on a sample of the traffic."""
+    def check_context(self, requests: Iterable[Request]) -> None:
+        requests = list(requests)
         results = self._run(
-            self._generators, requests, lambda server, request, held: iter([self.plan(server, request)])
+            self._generators, requests, lambda server, request, held: iter([self._plan(server, request)])
         )
         too_long = sum(isinstance(result, Skip) and result.reason == TOO_LONG for result in results)
         preflight.check_context(too_long, len(requests), self._context, self.recipe)
 
     def check_room(self, tokens: int) -> None:
-        """Refuse now a sample whose file alone would break the disk cap."""
         self._budget.check(max(probed.file_bytes(tokens) for probed in self.fleet.values()))
 
     def generate(
@@ -179,7 +179,7 @@ class ServedTeacher:
     def _answer(
         self, extraction: Extraction, server: Server, request: Request, held: ExitStack
     ) -> Iterator[Sample | Skip | Arrival]:
-        job, probed = self.plan(server, request), self.fleet[server]
+        job, probed = self._plan(server, request), self.fleet[server]
         # One log-probability a token gives its normaliser, and spares us a pass over the whole vocabulary.
         top = TOP_LOGPROBS if self.top_only else int(self.method != "transformers")
         if not isinstance(job, Job):

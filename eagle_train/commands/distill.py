@@ -1,0 +1,143 @@
+"""`distill`, and the commands that stop after one of its stages."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from eagle_train.engines.findings import for_any_engine
+from eagle_train.errors import InputError
+from eagle_train.hub.publish import publish
+from eagle_train.hub.upload import check_access
+from eagle_train.recipe.options import Location, Locations, Options, listed
+from eagle_train.records import Finding
+from eagle_train.run.attempt import Run
+from eagle_train.run.folder import StoredRun, locked
+from eagle_train.run.requests import Requests
+from eagle_train.run.settings import settings_of
+from eagle_train.run.status import Stage, finished
+from eagle_train.sizing.capacity import check_compute, streams_from_a_launched_server
+from eagle_train.stages.begin import begin
+from eagle_train.stages.data import data_summary, make_data
+from eagle_train.stages.export import export, training_summary
+from eagle_train.stages.launch import fit, outside_launcher
+from eagle_train.stages.report import report
+from eagle_train.stages.start import start
+from eagle_train.teacher.served.managed import managed_server
+
+
+def _distill(
+    last: Literal["regenerate", "capture", "train", "report"],
+    recipe: Location | None,
+    out: Location,
+    traffic: Locations,
+    replay: Locations,
+    from_run: Location | None,
+    options: Options,
+) -> dict[str, Any]:
+    folder, states, training = (
+        Path(out).expanduser().resolve(),
+        last != "regenerate",
+        last in ("train", "report"),
+    )
+    source = None if from_run is None else StoredRun.existing(from_run)
+    if source and source.folder == folder:
+        raise InputError(
+            "--from and --out name the same folder", "Give a new --out, or leave out --from to resume."
+        )
+    if not listed(traffic) and (not source or listed(replay) or options.get("limit")):
+        raise InputError(
+            "No traffic was given", "Pass --traffic PATH, or only --from RUN to train on that run's data."
+        )
+    settings = settings_of(recipe, options, source, traffic)
+    if training:
+        check_compute(settings)
+    if last == "report" and settings.hub.repo:
+        check_access(settings.hub)
+
+    with ExitStack() as stack:
+        rendezvous = stack.enter_context(outside_launcher(folder))
+        if rendezvous and rendezvous.rank:
+            return {}
+        stack.enter_context(locked(folder))
+        run = Run(folder, settings, source)
+        requests = stack.enter_context(Requests(run, traffic, replay))
+
+        begin(run, requests, states=states, training=training)
+
+        if not finished(run, Stage.DATA):
+            if training and streams_from_a_launched_server(settings):
+                run.use_server(
+                    stack.enter_context(managed_server(settings, run.target, run.spec.aux_layers, folder))
+                )
+            make_data(run, requests, states=states)
+        if not training:
+            return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
+
+        if not finished(run, Stage.START):
+            start(run)
+
+        if not finished(run, Stage.FIT):
+            fit(run, rendezvous)
+            export(run)
+        if last == "train":
+            paths = {"run": str(folder), "head": str(folder / "head")}
+            return paths | {"data": data_summary(run), "training": training_summary(run)}
+
+        result = report(run, requests.summary)
+
+        if settings.hub.repo:
+            findings = for_any_engine([Finding(**found) for found in result["findings"]], run.vllm)
+            result["hub"] = publish(folder / "head", settings, run.target, findings, result)
+        return result
+
+
+def distill(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Turn traffic into a head at `out/head`, and return the report. Calling it again resumes."""
+    return _distill("report", recipe, out, traffic, replay, from_run, options)
+
+
+def regenerate(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """As `distill`, stopping once every request has its reply."""
+    return _distill("regenerate", recipe, out, traffic, replay, from_run, options)
+
+
+def capture(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """As `distill`, stopping once every reply has its states."""
+    return _distill("capture", recipe, out, traffic, replay, from_run, options)
+
+
+def train(
+    recipe: Location | None = None,
+    *,
+    out: Location,
+    traffic: Locations = (),
+    replay: Locations = (),
+    from_run: Location | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """As `distill`, stopping once the head is exported."""
+    return _distill("train", recipe, out, traffic, replay, from_run, options)

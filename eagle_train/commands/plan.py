@@ -1,0 +1,123 @@
+"""`plan`: the head that a recipe would give, the servers that it needs, and what the run would take."""
+
+import random
+import tempfile
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from eagle_train.drafts import vocabulary
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.config import HeadConfig, design_head
+from eagle_train.drafts.kinds import meta_head
+from eagle_train.engines.command_checks import command_findings
+from eagle_train.engines.command_lines import extraction_command, serve_command, shell_line
+from eagle_train.engines.findings import engine_findings
+from eagle_train.errors import InputError
+from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
+from eagle_train.records import Request, Sample
+from eagle_train.run.sampling import sampled_target
+from eagle_train.run.settings import serving_vllm
+from eagle_train.sizing import capacity, estimate
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec, target_of
+from eagle_train.target.tensors import read_tensors
+from eagle_train.teacher.choose import open_teacher
+from eagle_train.traffic import open_traffic
+from eagle_train.training.backend import rank_count
+
+VOCABULARY_GROWTH = 0.5
+"""Distinct tokens grow as about this power of a text's length (Heaps' law)."""
+
+
+def _answer(requests: Iterable[Request], recipe: Recipe, target: TargetSpec, spec: HeadSpec) -> list[Sample]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_teacher(recipe, read_tensors(target), spec.aux_layers, Path(scratch), "replies") as teacher,
+    ):
+        samples = [result for result in teacher.generate(requests) if isinstance(result, Sample)]
+    if not samples:
+        raise InputError(
+            "None of the sampled requests gave a reply", "Check that the traffic is for this target."
+        )
+    return samples
+
+
+def _size_up(
+    paths: list[str], sample: int, recipe: Recipe, target: TargetSpec, spec: HeadSpec
+) -> tuple[estimate.Workload, HeadSpec]:
+    with open_traffic(paths, recipe.traffic, hold_out=True) as traffic:
+        if not sample:
+            return estimate.measure_workload(
+                traffic.requests(), recipe, target, recipe.generate.max_tokens
+            ), spec
+        count = traffic.summary["requests"]
+        chosen = set(random.Random(0).sample(range(count), min(sample, count)))
+        samples = _answer(
+            (r for at, r in enumerate(traffic.requests()) if at in chosen), recipe, target, spec
+        )
+        tokens = [token for answered in samples for token in answered.reply]
+        workload = estimate.measure_workload(traffic.requests(), recipe, target, len(tokens) / len(samples))
+    distinct = len(set(tokens)) * (workload.reply_tokens / len(tokens)) ** VOCABULARY_GROWTH
+    return workload, vocabulary.sized(spec, recipe.head, distinct)
+
+
+def plan(
+    recipe: Location | None = None,
+    *,
+    traffic: Locations = (),
+    out: Location = ".",
+    sample: int = 0,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Without `traffic`, only the target's config is read.
+
+    Replies are taken to run to their token limit, unless `sample` has the target answer that many requests.
+    """
+    settings = resolve(recipe, options)
+    target, folder = sampled_target(settings, target_of(settings)), Path(out).expanduser().resolve()
+    vllm = serving_vllm(settings)
+    designed = spec = design_head(settings.head, target, vllm)
+    workload, ranks = None, rank_count(settings)
+    if listed(traffic):
+        workload, spec = _size_up(listed(traffic), max(sample, 0), settings, target, spec)
+    disk = estimate.weights_bytes(settings, spec, target) + (
+        estimate.data_bytes(settings, workload, spec) if workload else 0
+    )
+    estimates: dict[str, Any] = {
+        "parameters": sum(parameter.numel() for parameter in meta_head(spec).parameters()),
+        "bytes_per_token": estimate.aux_bytes(settings, spec) + 2 * spec.target_hidden_size,
+        "disk_bytes": disk,
+        "ranks": ranks,
+        "memory_bytes_per_gpu": estimate.memory_bytes(settings, spec, workload, ranks, on_gpu=True),
+        "memory_bytes_per_rank_here": estimate.memory_bytes(
+            settings, spec, workload, ranks, torch.cuda.is_available()
+        ),
+    }
+    if workload:
+        estimates |= {key: getattr(workload, key) for key in ("requests", "prompt_tokens", "reply_tokens")}
+        estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
+    findings = (
+        engine_findings(spec, target, vllm=vllm)
+        + command_findings(settings, target, spec, release=vllm.release)
+        + capacity.disk_findings(disk, folder)
+        + capacity.memory_findings(settings, spec, workload)
+    )
+    return {
+        "head_config": HeadConfig.for_target(designed, target).as_json(),
+        "aux_layers": list(spec.aux_layers),
+        "vllm_version": vllm.version,
+        "estimates": estimates,
+        "extraction_command": shell_line(
+            *extraction_command(settings, target, spec.aux_layers, "/dev/shm/eagle-train-states")
+        ),
+        "serve_command": serve_command(settings, target, Repository(str(folder / "head")), spec),
+        # Nothing has failed yet, so `plan` only warns.
+        "findings": [
+            asdict(replace(f, severity="warning") if f.severity == "error" else f) for f in findings
+        ],
+    }

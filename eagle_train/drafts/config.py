@@ -1,0 +1,96 @@
+"""What a head is: read from its `config.json`, or designed from a recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eagle_train.drafts import vocabulary
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.interface import Layout
+from eagle_train.drafts.kinds import KINDS, kind_in, kind_of
+from eagle_train.errors import HeadError, InputError
+from eagle_train.files import check_version
+from eagle_train.recipe.model import HeadSettings
+from eagle_train.recipe.vllm import RECENT, Vllm
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec
+
+HEAD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    spec: HeadSpec
+    target: str
+    """The target's name, or "" if it is not known."""
+    target_architecture: str
+    trained_context: int | None = None
+    """The longest sample in training, where that is known."""
+    target_digest: str | None = None
+    """That of the checkpoint on which it was last trained, where that is known."""
+
+    @classmethod
+    def for_target(cls, spec: HeadSpec, target: TargetSpec) -> "HeadConfig":
+        return cls(spec, target.repository.name, target.architecture)
+
+    def as_json(self, layout: Layout = "flat") -> dict[str, Any]:
+        if layout == "speculators" and not self.target:
+            raise InputError(
+                "The speculators layout names the target, and this head does not", "Pass --target."
+            )
+        config = kind_of(self.spec).write_config(self.spec, layout, self.target, self.target_architecture)
+        notes = {
+            "target": self.target,
+            "target_architecture": self.target_architecture,
+            "trained_context": self.trained_context,
+            "target_mark": self.target_digest,
+        }
+        return config | {"eagle_train": {"version": HEAD_VERSION, **notes}}
+
+
+def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfig:
+    """With a target, also check that the head fits it."""
+    repository = Repository.at(source)
+    config, where = repository.json("config.json"), f"The head {repository}"
+    kind = kind_in(config, where)
+    notes = config.get("eagle_train") or {"version": HEAD_VERSION}
+    check_version(repository.require("config.json"), notes.get("version"), HEAD_VERSION)
+    name, architecture = notes.get("target", ""), notes.get("target_architecture", "")
+    if "speculators_model_type" in config:
+        verifier = (config.get("speculators_config") or {}).get("verifier") or {}
+        name, architecture = verifier.get("name_or_path") or "", (verifier.get("architectures") or [""])[0]
+    spec = kind.read_config(config, target, where)
+    if target is not None:
+        check_fit(spec, target, where)
+        name, architecture = target.repository.name, target.architecture
+    return HeadConfig(spec, name, architecture, notes.get("trained_context"), notes.get("target_mark"))
+
+
+def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:
+    if (spec.target_hidden_size, spec.vocab_size) != (target.hidden_size, target.vocab_size):
+        raise HeadError(
+            (
+                f"{where} is for a target of width {spec.target_hidden_size} with {spec.vocab_size} tokens, "
+                f"and {target.repository} has width {target.hidden_size} and {target.vocab_size} tokens"
+            ),
+            "Use a head that was made for this target.",
+            "wrong_target",
+        )
+    layers, last = spec.aux_layers, target.num_hidden_layers - (not kind_of(spec).reads_final_state)
+    if len(set(layers)) < len(layers) or layers[0] < 1 or layers[-1] > last:
+        raise HeadError(
+            f"{where} takes the aux layers {list(layers)}, and {target.repository} offers 1 to {last}",
+            "Use distinct layers in that range (head.aux_layers), or a head that was made for this target.",
+            "aux_layers",
+        )
+
+
+def design_head(settings: HeadSettings, target: TargetSpec, vllm: Vllm = RECENT) -> HeadSpec:
+    """An automatic vocabulary stands at its largest, until the replies are known."""
+    if settings.kind not in KINDS:
+        raise InputError(f"head.kind cannot be {settings.kind!r}", f"It must be {' or '.join(KINDS)}.")
+    old = read_head_config(settings.init, target).spec if settings.init else None
+    kind = kind_of(old) if old else KINDS[settings.kind]
+    spec = vocabulary.sized(kind.design(settings, target, vllm, old), settings, target.vocab_size)
+    check_fit(spec, target, "The head")
+    return spec

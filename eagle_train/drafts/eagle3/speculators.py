@@ -1,0 +1,39 @@
+"""The speculators layout's `config.json`, to and from the flat one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eagle_train.drafts.eagle3 import aux_ids
+from eagle_train.drafts.eagle3.spec import NORM_OPTIONS
+from eagle_train.errors import InputError
+
+OUTER_KEYS = ("draft_vocab_size", "target_hidden_size", aux_ids.KEY, *NORM_OPTIONS)
+
+
+def is_speculators(config: Mapping[str, Any]) -> bool:
+    return "speculators_model_type" in config
+
+
+def to_flat(config: Mapping[str, Any]) -> dict[str, Any]:
+    outer = {key: config[key] for key in OUTER_KEYS if config.get(key) is not None}
+    return {"norm_before_residual": True, **(config.get("transformer_layer_config") or {}), **outer}
+
+
+def from_flat(flat: Mapping[str, Any], target: str, architecture: str, k: int = 3) -> dict[str, Any]:
+    if "kv_lora_rank" in flat or (flat["norm_before_fc"] and flat["fc_norm"]):
+        what = "MLA" if "kv_lora_rank" in flat else "norm_before_fc together with fc_norm"
+        raise InputError(f"The speculators layout cannot hold {what}", "Use --layout flat.")
+    left_out = {*OUTER_KEYS, "architectures", "eagle_config"}
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": k}],
+            "verifier": {"name_or_path": target, "architectures": [architecture]},
+        },
+        "transformer_layer_config": {key: value for key, value in flat.items() if key not in left_out},
+        "tie_word_embeddings": False,
+        **{key: flat[key] for key in OUTER_KEYS},
+    }

@@ -1,0 +1,73 @@
+"""What a kind of draft supplies, beside its `Head`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+from torch import Tensor
+
+from eagle_train.drafts.base import Head, HeadSpec
+from eagle_train.recipe.model import HeadSettings
+from eagle_train.recipe.vllm import Vllm
+from eagle_train.records import Features, Finding, Hyperparameters
+from eagle_train.target.spec import TargetSpec
+from eagle_train.target.tensors import TargetTensors
+
+Layout = Literal["flat", "speculators"]
+Spec = TypeVar("Spec", bound=HeadSpec)
+
+
+class Kind(ABC, Generic[Spec]):
+    title: str
+    article: str
+    head: type[Head]
+    reads_final_state = False
+    """Whether `aux_layers` may name the target's last layer."""
+
+    @abstractmethod
+    def design(self, settings: HeadSettings, target: TargetSpec, vllm: Vllm, old: Spec | None) -> Spec:
+        """A new head with the whole vocabulary, or what `old` becomes when it is continued."""
+
+    @abstractmethod
+    def new_weights(
+        self,
+        spec: Spec,
+        target: TargetTensors,
+        draft_ids: Tensor,
+        hyper: Hyperparameters,
+        samples: Iterable[Features],
+    ) -> dict[str, Tensor]:
+        """`samples` is a spread of the training split. It costs nothing unless it is read."""
+
+    @abstractmethod
+    def recognises(self, config: Mapping[str, Any]) -> bool: ...
+
+    @abstractmethod
+    def read_config(self, config: Mapping[str, Any], target: TargetSpec | None, where: str) -> Spec: ...
+
+    @abstractmethod
+    def write_config(self, spec: Spec, layout: Layout, target: str, architecture: str) -> dict[str, Any]: ...
+
+    def read_weights(self, spec: Spec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A file's tensors, under the names of the head's parameters."""
+        return tensors
+
+    def write_weights(self, spec: Spec, weights: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+        return weights
+
+    def vllm_features(self, spec: Spec) -> dict[str, int]:
+        """What the head uses that not every vLLM has, each with its first release."""
+        return {}
+
+    def sglang_differences(self, spec: Spec, target: TargetSpec) -> list[str]:
+        """Where SGLang would not serve it as it was trained, as phrases that follow that name."""
+        return []
+
+    def sglang_options(self, k: int) -> dict[str, Any]:
+        return {}
+
+    def config_findings(
+        self, config: Mapping[str, Any], spec: Spec, target: TargetSpec, vllm: Vllm
+    ) -> list[Finding]:
+        """Where an engine would read another head than `spec` from this very `config.json`."""
+        return []

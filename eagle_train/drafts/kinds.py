@@ -1,0 +1,53 @@
+"""The table of kinds. No other module names one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eagle_train.drafts.base import Head, HeadSpec
+from eagle_train.drafts.eagle3.kind import Eagle3
+from eagle_train.drafts.interface import Kind
+from eagle_train.errors import HeadError
+
+KINDS: dict[str, Kind[Any]] = {"eagle3": Eagle3()}
+"""The first that recognises a config gets it. EAGLE-3 takes some that name no kind, so it stays last."""
+UNSUPPORTED = {
+    "dspark": "a DSpark",
+    "dflash": "a DFlash",
+    "mtp": "an MTP",
+    "nextn": "an MTP",
+    "peagle": "a P-EAGLE",
+    "medusa": "a Medusa",
+}
+"""By a word in their configs."""
+
+
+def kind_of(spec: HeadSpec) -> Kind[Any]:
+    return KINDS[spec.kind]
+
+
+def meta_head(spec: HeadSpec) -> Head:
+    return kind_of(spec).head.on_meta(spec)
+
+
+def any_head() -> str:
+    return " or ".join(f"{kind.article} {kind.title} head" for kind in KINDS.values())
+
+
+def kind_in(config: Mapping[str, Any], where: str) -> Kind[Any]:
+    """The kind of a `config.json`. Any other draft is refused by name."""
+    labels = str(
+        [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
+    ).lower()
+    words = f"{labels} {[key for key in config if key.endswith('_config')]}".lower()
+    other = next((name for word, name in UNSUPPORTED.items() if word in words), None)
+    if not other and (kind := next((kind for kind in KINDS.values() if kind.recognises(config)), None)):
+        return kind
+    if not other and (config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers")):
+        other = "a model with an MTP"
+    elif not other and "eagle" in labels:
+        other = "an EAGLE-1 or EAGLE-2"
+    if other:
+        fix = f"Train a new head, or give {any_head()}."
+        raise HeadError(f"{where} is {other} draft, not {any_head()}", fix, "not_eagle3")
+    fix = "Give the draft head's folder; the target goes in --target."
+    raise HeadError(f"{where} is not {any_head()}", fix, "not_eagle3")

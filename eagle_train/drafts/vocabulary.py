@@ -1,0 +1,66 @@
+"""The draft vocabulary: which of the target's tokens a head can propose."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.recipe.model import HeadSettings
+from eagle_train.target.tensors import TargetTensors
+
+STEP = 1024
+LARGEST_AUTOMATIC = 32768
+ENOUGH_COVERAGE = 0.98
+RIDGE = 1e-3
+
+
+def _room_for(distinct: float) -> int:
+    return min(math.ceil(max(int(distinct), 1) / STEP) * STEP, LARGEST_AUTOMATIC)
+
+
+def sized(spec: HeadSpec, settings: HeadSettings, distinct: float) -> HeadSpec:
+    """With the vocabulary's size for replies that use so many distinct tokens. A head to continue keeps its own."""
+    if settings.init:
+        return spec
+    wanted = settings.draft_vocab_size
+    size = _room_for(distinct) if wanted == "auto" else spec.vocab_size if wanted == "full" else wanted
+    return replace(spec, draft_vocab_size=min(size, spec.vocab_size))
+
+
+def choose(counts: Tensor, size: int) -> Tensor:
+    """The ascending ids of the commonest tokens. Ties go to low ids, which BPE gives to common tokens."""
+    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+
+def coverage(draft_ids: Tensor, counts: Tensor) -> float:
+    """The share of the counted tokens that the head can propose."""
+    return float(counts[draft_ids].sum() / counts.sum().clamp(min=1))
+
+
+def grown(draft_ids: Tensor, counts: Tensor) -> Tensor:
+    """`draft_ids` and the counted tokens that it lacks, commonest first, in whole steps up to a cap."""
+    missing = counts.index_fill(0, draft_ids, 0)
+    size = min(len(draft_ids) + _room_for(int(missing.count_nonzero())), len(counts))
+    return choose(missing.index_fill(0, draft_ids, int(counts.max()) + 1), size)
+
+
+def grown_output_layer(
+    old: Tensor, old_ids: Tensor, ids: Tensor, target: TargetTensors, confidence: float
+) -> Tensor:
+    """Output rows for the ascending `ids`. Old tokens keep theirs.
+
+    A head's states have their own scale and basis, so the target's rows cannot be copied in. The affine map
+    that best turns the target's rows into the head's is fitted on the old tokens, and applied to the new.
+    At `confidence` 0, a new token gets the old tokens' mean logit and is never drafted.
+    """
+    known, ours = target.output_rows(old_ids), old.float()
+    centre = known.mean(0)
+    known = known - centre
+    gram = (known.T @ known).double()
+    gram += RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
+    basis = torch.linalg.solve(gram, (known.T @ (ours - ours.mean(0))).double()).float()
+    rows = (ours.mean(0) + confidence * (target.output_rows(ids) - centre) @ basis).to(old.dtype)
+    rows[torch.searchsorted(ids, old_ids)] = old
+    return rows

@@ -1,0 +1,133 @@
+"""What the user should know of the vLLM commands that we print or start."""
+
+import shlex
+
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.engines import parallelism
+from eagle_train.engines.command_lines import CONNECTORS, SPECULATION, extracts_final_state, given_context
+from eagle_train.engines.parallelism import Parallelism
+from eagle_train.errors import InputError
+from eagle_train.recipe import flags
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import Finding, GroupedSpec
+from eagle_train.target.spec import LINEAR, STREAM_VARIABLE, TargetSpec
+
+MORE_CONTEXT = (
+    "For a longer one, give the extraction server more GPUs by tensor parallelism, larger GPUs, "
+    "a higher --gpu-memory-utilization, or fewer head.aux_layers."
+)
+LATE_REDUCTION_SINCE = 29
+STAGES_PASS_STATES = "llama", "qwen2", "qwen3", "kimi_linear"
+STAGES_PASS_NO_STATES = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "kimi_k2",
+    "glm_moe_dsa",
+    "qwen3_5",
+    "qwen3_moe",
+    "qwen3_next",
+)
+"""Model types whose pipeline stages hand on their aux states in vLLM 0.32 to 0.36; and, by prefix, in none."""
+
+
+def check_extraction(recipe: Recipe, target: TargetSpec) -> None:
+    """Refuse to launch a server that could not start. Beside `--server`, nothing is launched."""
+    if recipe.server.urls or not recipe.server.launch:
+        return
+    if recipe.server.top_logprobs is False and not target.emits_final_state(recipe.server.env):
+        other = (
+            "" if target.reduces_late else f' Or set {STREAM_VARIABLE} to "1" in server.env, for serving too.'
+        )
+        raise InputError(
+            "vLLM cannot extract this target's final state", f"Unset server.top_logprobs.{other}"
+        )
+    sizes = Parallelism.of(recipe.server.args)
+    if sizes.pipeline > 1:
+        raise InputError(
+            "vLLM cannot extract states under pipeline parallelism, which server.args asks for",
+            f"Put {_shown(sizes.for_extraction(target))} in its place, or pass an extraction server as --server.",
+        )
+
+
+def _shown(sizes: Parallelism) -> str:
+    return shlex.join(sizes.words()) or "a single GPU"
+
+
+def _pages_clash(head: HeadSpec, target: TargetSpec, ranks: int) -> bool:
+    """Beside linear attention all cache pages get one size, and an MLA page can only grow by a whole factor."""
+    if LINEAR not in target.layer_kinds or not target.latent or not isinstance(head.attention, GroupedSpec):
+        return False
+    ours = 2 * max(head.attention.num_key_value_heads // ranks, 1) * head.attention.head_dim
+    theirs = target.latent.kv_lora_rank + target.latent.qk_rope_head_dim
+    return ours > theirs and ours % theirs > 0
+
+
+def _serving(recipe: Recipe, target: TargetSpec, head: HeadSpec | None, release: int | None) -> list[Finding]:
+    sizes, findings = Parallelism.of(recipe.server.args), []
+    if flags.value_of(recipe.server.args, *SPECULATION) is not None:
+        message = "vLLM takes one --speculative-config, so the printed commands have ours in place of that in server.args."
+        fix = "The head replaces that speculation: compare the two before you switch."
+        findings.append(Finding("engine_support", "warning", message, fix))
+    if sizes.gives_partial_sums(target) and (release is None or release >= LATE_REDUCTION_SINCE):
+        message = (
+            f"With {_shown(sizes)}, vLLM 0.{LATE_REDUCTION_SINCE} and later on CUDA give the head one rank's partial sums, "
+            "in place of this target's states."
+        )
+        fix = (
+            f"In server.args, use {_shown(sizes.with_whole_sums(target))}, and the default --all2all-backend."
+        )
+        findings.append(Finding("aux_layers", "error", message, fix))
+    if sizes.pipeline > 1 and target.model_type not in STAGES_PASS_STATES:
+        known = target.model_type.startswith(STAGES_PASS_NO_STATES)
+        message = f"vLLM {'does' if known else 'may'} not start with a head for this target under pipeline parallelism."
+        fix = f"In server.args, use {_shown(sizes.for_extraction(target))}."
+        findings.append(Finding("engine_support", "error" if known else "warning", message, fix))
+    if head and _pages_clash(head, target, sizes.tensor):
+        message = f"With {_shown(sizes)}, vLLM cannot fit a Llama-style head into this target's cache, and does not start."
+        fix = "Use head.attention=mla, or a larger --tensor-parallel-size in server.args."
+        findings.append(Finding("engine_support", "error", message, fix))
+    return findings
+
+
+def _padded_cache(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> Finding:
+    """vLLM gives every block room for as many layers as the rarest kind has, and the states fill one of them."""
+    layers = head.aux_layers if head else recipe.head.aux_layers or target.engine_aux_layers
+    states = len(layers) + extracts_final_state(recipe, target)
+    per_token = min(target.layer_kinds.values()) * states * 2 * target.hidden_size
+    given = given_context(recipe)
+    context = given or target.context
+    message = (
+        f"Extraction from a target with linear attention takes at least {per_token / 1e6:.2g} MB of cache a token on "
+        f"each GPU: {per_token * context / 1e9:,.1f} GB for the served context of {context:,} tokens. With less, "
+    )
+    if given:
+        fix = "Change its --max-model-len to auto, or leave that flag out of server.args."
+        return Finding("does_not_fit", "warning", message + "the extraction server does not start.", fix)
+    message += "the extraction server shortens its context, and longer prompts are skipped."
+    return Finding("does_not_fit", "warning", message, MORE_CONTEXT)
+
+
+def _extraction(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> list[Finding]:
+    sizes, findings = Parallelism.of(recipe.server.args), []
+    if flags.value_of(recipe.server.args, *CONNECTORS) is not None:
+        message = "The extraction command has our connector in place of the KV transfer or offloading in server.args."
+        findings.append(Finding("engine_support", "info", message))
+    if (used := sizes.for_extraction(target)) != parallelism:
+        message = f"vLLM cannot extract this target with {_shown(sizes)}, so the extraction command has {_shown(used)}."
+        findings.append(Finding("engine_support", "warning", message, "Check that this suits your GPUs."))
+    if LINEAR in target.layer_kinds:
+        findings.append(_padded_cache(recipe, target, head))
+    return findings
+
+
+def command_findings(
+    recipe: Recipe,
+    target: TargetSpec,
+    head: HeadSpec | None = None,
+    *,
+    release: int | None = None,
+    extraction: bool = True,
+) -> list[Finding]:
+    """Leave `extraction` out where that command is neither shown nor started. Errors concern serving alone,
+    by the vLLM whose minor number is `release`, or else a recent one."""
+    return _serving(recipe, target, head, release) + (_extraction(recipe, target, head) if extraction else [])

@@ -1,1 +1,0 @@
-"""Each command as a function. Stages run in order, and finished ones are skipped."""

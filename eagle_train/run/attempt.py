@@ -1,0 +1,51 @@
+"""One attempt at a run: what is on disk, under the settings of the command at hand."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from eagle_train.drafts.config import design_head
+from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.options import Location, Locations, Options
+from eagle_train.run import status
+from eagle_train.run.folder import StoredRun
+from eagle_train.run.sampling import sampled_target
+from eagle_train.run.settings import serving_vllm, settings_of
+from eagle_train.target.spec import target_of
+from eagle_train.target.tensors import TargetTensors, read_tensors
+
+
+class Run(StoredRun):
+    """What every stage takes. Opening one changes nothing on disk."""
+
+    def __init__(self, folder: Path, recipe: Recipe, source: StoredRun | None) -> None:
+        super().__init__(folder)
+        self.recipe = recipe
+        self.source = source
+        """The run named by `--from`."""
+        self.vllm = serving_vllm(recipe, self, source)
+        """The one that will serve the head."""
+        first = self if self.has_replies else source
+        self.as_sent = bool(first and first.ignores_served_sampling)
+        """The replies so far are of a release that ignored the sampling which an engine logged."""
+        target = self.copied_target(recipe) or (source and source.copied_target(recipe)) or target_of(recipe)
+        self.target = sampled_target(recipe, target, first)
+        self.spec = design_head(recipe.head, self.target, self.vllm)
+        self.forgotten = {*self.state.forgotten, *(source.state.forgotten if source else [])}
+
+    def use_server(self, url: str) -> None:
+        """For the rest of this attempt. The ranks read the recipe from the run folder."""
+        self.recipe = self.recipe.changed(server={"urls": [url]})
+        self.state.recipe = self.recipe.model_dump(mode="json")
+        self.save()
+
+
+def settings_to_score(
+    recipe: Location | None, options: Options, from_run: Location | None, traffic: Locations
+) -> tuple[StoredRun | None, Recipe, TargetTensors]:
+    """The run in `--from`, the settings, and the target's tensors, which that run may supply."""
+    source = None if from_run is None else StoredRun.existing(from_run)
+    settings = settings_of(recipe, options, source, traffic)
+    if not source:
+        return None, settings, read_tensors(sampled_target(settings, target_of(settings)))
+    status.check_source(source, settings)
+    return source, settings, replace(source.tensors, spec=sampled_target(settings, source.target, source))

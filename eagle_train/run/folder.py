@@ -1,0 +1,230 @@
+"""A run folder, and all that it holds."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import torch
+from torch import Tensor
+
+from eagle_train.errors import InputError
+from eagle_train.files import PARTIAL, atomic, link_or_copy, read_json, read_versioned, remove, write_json
+from eagle_train.recipe.load import load_recipe
+from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.options import Location
+from eagle_train.records import Request, Sampling, Split
+from eagle_train.run.writing_system import writing_system_of
+from eagle_train.store.features import FeatureStore
+from eagle_train.store.journal import Journal
+from eagle_train.target.repository import Repository
+from eagle_train.target.spec import TargetSpec, parse_target, target_of
+from eagle_train.target.tensors import TargetTensors, read_tensors
+from eagle_train.teacher.jobs import settled
+
+RUN_VERSION = 1
+INDEX_VERSION = START_VERSION = 2
+
+
+@dataclass
+class RunState:
+    """`run.json`."""
+
+    recipe: dict[str, Any] = field(default_factory=dict)
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each stage, the settings that decided its output."""
+    forgotten: list[str] = field(default_factory=list)
+    """Conversation ids and request keys that must stay out."""
+    vllm_version: str | None = None
+    capture: str | None = None
+    """The teacher's mode."""
+    unchecked: str | None = None
+    """The checks of the teacher's servers that could not run."""
+
+
+@dataclass(frozen=True)
+class IndexedRequest:
+    """A request's place in the run. It holds none of its text."""
+
+    key: str
+    conversation: str
+    split: Split
+    weight: float
+    replay: bool
+    source: str = field(compare=False)
+    script: str = field(compare=False)
+    """Its writing system."""
+    temperature: float | None = field(default=None, compare=False)
+    """None where the logged reply is kept, and in an index of version 1."""
+
+    @classmethod
+    def of(cls, request: Request, recipe: Recipe, target: TargetSpec, replay: bool = False) -> Self:
+        temperature = None if request.logged_reply else settled(request, recipe.generate, target).temperature
+        place = request.key, request.conversation, request.split, request.weight, replay
+        return cls(*place, request.source, writing_system_of(request), temperature)
+
+
+class StoredRun:
+    """A run as it lies on disk. That is all that a training rank, or `--from`, needs."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.state = folder, RunState()
+        self.index: list[IndexedRequest] = []
+        self.skipped: dict[str, dict[str, Any]] = {}
+        """Requests that gave no sample or no states, by key: the `reason`, and whether it is `permanent`."""
+        self.sampling: Sampling | None = None
+        """The server's defaults when the first reply was made. None if a release that recorded none made it."""
+        if self.exists:
+            state = read_versioned(folder / "run.json", RUN_VERSION)
+            self.state = RunState(**{key: state[key] for key in vars(self.state) if key in state})
+        if (folder / "index.json").exists():
+            index = read_versioned(folder / "index.json", INDEX_VERSION)
+            self.sampling = Sampling(**index["sampling"]) if index.get("sampling") else None
+            self.index, self.skipped = [IndexedRequest(**row) for row in index["rows"]], index["skipped"]
+
+    def save(self) -> None:
+        write_json(self.folder / "run.json", {"version": RUN_VERSION, **vars(self.state)})
+        rows = [asdict(request) for request in self.index]
+        index = {"rows": rows, "skipped": self.skipped, "sampling": self.sampling and self.sampling.given()}
+        write_json(self.folder / "index.json", {"version": INDEX_VERSION, **index}, indent=None)
+
+    @staticmethod
+    def existing(folder: Location) -> "StoredRun":
+        run = StoredRun(Path(folder).expanduser().resolve())
+        if not run.exists:
+            raise InputError(
+                f"{folder} is not a run folder: it has no run.json", "Give the --out of an earlier run."
+            )
+        if not run.state.stages:
+            raise InputError(f"The run in {folder} stopped before it had begun", "Run its command again.")
+        return run
+
+    @property
+    def exists(self) -> bool:
+        return os.path.isfile(self.folder / "run.json")  # noqa: PTH113 (False, not an error, if access is denied)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return load_recipe(None, {}, self.state.recipe)
+
+    @cached_property
+    def target(self) -> TargetSpec:
+        return self.copied_target(self.recipe) or target_of(self.recipe)
+
+    @cached_property
+    def tensors(self) -> TargetTensors:
+        return read_tensors(self.target, Repository(str(self.folder / "target")))
+
+    @cached_property
+    def journal(self) -> Journal:
+        return Journal(self.folder / "replies.jsonl")
+
+    @cached_property
+    def store(self) -> FeatureStore:
+        return FeatureStore(self.folder / "features")
+
+    def start(self) -> dict[str, Any]:
+        return read_versioned(self.folder / "start.json", START_VERSION)
+
+    @property
+    def training_began(self) -> bool:
+        return (self.folder / "start.json").exists()
+
+    @property
+    def has_replies(self) -> bool:
+        return (self.folder / "replies.jsonl").exists()
+
+    @property
+    def ignores_served_sampling(self) -> bool:
+        """Its requests' keys are digests of their bodies' own sampling, without what an engine logged beside them."""
+        return self.has_replies and self.sampling is None
+
+    @property
+    def streams(self) -> bool:
+        """Under a disk cap, a reply needs no stored states."""
+        return self.recipe.store.max_gb is not None
+
+    def sizes(self, key: str) -> tuple[int, int] | None:
+        """The prompt's and the reply's length, for a sample that can be trained on."""
+        if key in self.skipped:
+            return None
+        if record := self.store.records.get(key):
+            return record.prompt_length, record.length - record.prompt_length
+        entry = self.journal.entries.get(key) if self.streams else None
+        return (entry.prompt_tokens, entry.reply_tokens) if entry else None
+
+    def tokens(self, key: str) -> Tensor:
+        """A sample's ids. The store maps them; the journal, which must be parsed, is for streamed samples."""
+        return self.store.tokens(key) if key in self.store else torch.tensor(self.journal.read(key).tokens)
+
+    def has_layers(self, aux_layers: tuple[int, ...]) -> bool:
+        return self.store.fingerprint.get("head.aux_layers") == list(aux_layers)
+
+    def copied_target(self, recipe: Recipe) -> TargetSpec | None:
+        """The run's own copy of the recipe's target, if it has one."""
+        copy, made_with = self.folder / "target", self.state.stages.get("replies", {})
+        if not copy.is_dir() or made_with.get("target.model") != recipe.target.model:
+            return None
+        name, _, revision = (recipe.target.model or "").partition("@")
+        repository = (
+            Repository(recipe.target.model or "")
+            if Path(name).is_absolute()
+            else Repository(name, revision or None)
+        )
+        configs = (
+            read_json(copy / name, "Use a new --out.") for name in ("config.json", "generation_config.json")
+        )
+        return parse_target(repository, next(configs), next(configs), recipe.target.hf_overrides)
+
+    def keep_target(self, source: "TargetTensors | StoredRun") -> None:
+        """Copy in the target's configs and three tensors: all that training needs of it."""
+        with atomic(self.folder / "target") as partial:
+            partial.mkdir()
+            if isinstance(source, StoredRun):
+                for file in (source.folder / "target").iterdir():
+                    link_or_copy(file, partial / file.name)
+            else:
+                write_json(partial / "config.json", source.spec.config)
+                write_json(partial / "generation_config.json", source.spec.generation_config)
+                source.save(partial / "model.safetensors")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a run folder for writing, owner-only and for this process alone. One that stays empty is removed."""
+    lock, created = filelock.FileLock(folder / ".lock", timeout=0), False
+    try:
+        created = not folder.exists()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        others = [
+            path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "lost+found"
+        ]
+        if others and not (folder / "run.json").exists():
+            raise InputError(
+                f"{folder} holds other files, and is not a run folder", "Choose a new or empty --out."
+            )
+        lock.acquire()
+        if folder.stat().st_uid == os.getuid():
+            folder.chmod(0o700)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"Another process is working in {folder}", "Wait for it, or choose another --out."
+        ) from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}", "Choose another --out.") from error
+    try:
+        for leftover in (
+            *folder.glob(f".*{PARTIAL}"),
+            *folder.glob(f"*/.*{PARTIAL}"),
+            *folder.glob("*/.tmp*"),
+        ):
+            remove(leftover)
+        yield
+    finally:
+        lock.release()
+        if created and not (folder / "run.json").exists():
+            remove(folder)

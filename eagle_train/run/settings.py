@@ -1,0 +1,65 @@
+"""The settings of a command, given those that a run passes on."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from eagle_train.progress import log
+from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
+from eagle_train.recipe.vllm import Vllm, release_of
+from eagle_train.run.folder import StoredRun
+from eagle_train.target.repository import Repository
+from eagle_train.teacher.served.http import Server
+
+UNSET_IN_VERSION_1 = {"train.epochs": 3, "train.weight_decay": 0.0}
+"""What these keys mean, when unset, to a run whose `start.json` is of version 1."""
+
+
+def _inherited(source: StoredRun) -> dict[str, Any]:
+    """Not what belongs to the run's machines, nor anything that publishes."""
+    recipe = {name: keys for name, keys in source.state.recipe.items() if name not in ("compute", "hub")}
+    # A recipe that lacks this key has those defaults written out, though nobody chose them.
+    if "noise" not in recipe["train"]:
+        recipe["train"] = {
+            k: v for k, v in recipe["train"].items() if UNSET_IN_VERSION_1.get(f"train.{k}") != v
+        }
+    return recipe | {"server": recipe["server"] | {"urls": []}, "eval": recipe["eval"] | {"samples": 0}}
+
+
+def _pinned(recipe: Recipe, source: StoredRun | None) -> Recipe:
+    """The recipe with folders as absolute paths, so that it means the same from any working directory."""
+    model, init = recipe.target.model, recipe.head.init
+    known = source.state.stages["replies"]["target.model"] if source else None
+    # The target of `--from` need not exist any more.
+    same = model is None or known in (model, str(Path(model).expanduser().resolve()))
+    model = known if same else str(Repository.at(model or ""))
+    return recipe.changed(target={"model": model}, head={"init": init and str(Repository.at(init))})
+
+
+def settings_of(
+    recipe: Location | None, options: Options, source: StoredRun | None, traffic: Locations
+) -> Recipe:
+    """Without a recipe, `--from` passes on its own, less what the new arguments replace."""
+    base = _inherited(source) if source else {}
+    if options.get("init"):
+        base.pop("head", None)
+    if source and listed(traffic):
+        base["traffic"] = base["traffic"] | {"limit": None}
+    return _pinned(resolve(recipe, options, base), source)
+
+
+def serving_vllm(recipe: Recipe, *runs: StoredRun | None) -> Vllm:
+    """The version that is named. Else the oldest of the servers' and of those that the runs have met, since
+    replies may come from production, and states from a newer server."""
+    settings = recipe.server
+    if settings.vllm_version:
+        return Vllm(settings.vllm_version, settings.args)
+    versions = [run.state.vllm_version for run in runs if run]
+    for url in settings.urls:
+        with closing(Server(url, settings.model_copy(update={"timeout": 10.0}))) as server:
+            versions.append(server.version())
+    known = [version for version in versions if release_of(version)]
+    if settings.urls and not known:
+        log.warning("No --server gave its version. Unless it is a recent one, set server.vllm_version.")
+    return Vllm(min(known, key=lambda version: release_of(version) or 0, default=None), settings.args)

@@ -1,0 +1,199 @@
+"""The one place that decides what a run has finished, what it may reuse, and what must be done again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum, auto
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eagle_train.errors import InputError
+from eagle_train.files import remove
+from eagle_train.progress import log
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import Finding
+from eagle_train.run.folder import IndexedRequest, StoredRun
+from eagle_train.run.sampling import sampled_target
+from eagle_train.run.settings import UNSET_IN_VERSION_1
+from eagle_train.target.spec import STREAM_VARIABLE
+
+if TYPE_CHECKING:
+    from eagle_train.run.attempt import Run
+
+KEPT_OUTPUTS = "report.json", "report.html", "head"
+OTHER_OUTPUTS = "outcome.json", "checkpoints", "metrics.jsonl", "tensorboard", "start", "start.json"
+"""Of training. `start.json` goes last, so that a kill in between leaves a run that sets them aside again."""
+
+
+class Stage(Enum):
+    DATA = auto()
+    START = auto()
+    FIT = auto()
+
+
+def finished(run: StoredRun, stage: Stage) -> bool:
+    """By a later output, which appears whole or not at all. A stage that is not finished skips what it has done."""
+    outputs = {Stage.DATA: ["report.json"], Stage.START: ["start.json", "head"], Stage.FIT: ["head"]}
+    return any((run.folder / name).exists() for name in outputs[stage])
+
+
+# Which requests the run has, and which of them still need the target.
+
+
+def index_for(run: Run, traffic: list[IndexedRequest]) -> list[IndexedRequest]:
+    """The requests that the run will have. If they differ once training has begun, it must begin again."""
+    if not run.training_began:
+        return traffic
+    temperatures = {request.key: request.temperature for request in traffic}
+    if any(request.key not in temperatures for request in run.index):
+        raise InputError(
+            f"{run.folder} was trained on requests that this traffic lacks",
+            f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",
+        )
+    if set(traffic) != set(run.index):
+        if finished(run, Stage.FIT):
+            return traffic
+        log.warning(
+            "The traffic has grown. Training first finishes without the new requests; run again to add them."
+        )
+    return [replace(request, temperature=temperatures[request.key]) for request in run.index]
+
+
+def set_training_aside(run: StoredRun) -> Path:
+    """Keep the head and its report under `earlier/`, and clear the way for training on other data."""
+    kept = run.folder / "earlier" / str(len(list(run.folder.glob("earlier/*"))) + 1)
+    for name in KEPT_OUTPUTS:
+        if (run.folder / name).exists():
+            kept.mkdir(parents=True, exist_ok=True)
+            (run.folder / name).rename(kept / name)
+    for name in OTHER_OUTPUTS:
+        remove(run.folder / name)
+    return kept
+
+
+def _open_keys(run: Run) -> set[str]:
+    """A fault that may have passed is tried again. Not once training has begun, or the steps would change."""
+    retry = (run.recipe.server.urls or run.recipe.server.launch) and not run.training_began
+    closed = {key for key, why in run.skipped.items() if why["permanent"] or not retry}
+    return {request.key for request in run.index} - closed
+
+
+def unanswered(run: Run) -> set[str]:
+    return {key for key in _open_keys(run) if key not in run.journal and key not in run.store}
+
+
+def uncaptured(run: Run) -> list[str]:
+    if run.store.full or (run.streams and run.training_began):
+        return []
+    keys = {key for key in _open_keys(run) if key in run.journal and key not in run.store}
+    return [key for key in held_out_first(run) if key in keys]
+
+
+def held_out_first(run: Run) -> list[str]:
+    """The order in which a capped store is filled: held-out states are read the most often."""
+    return [request.key for request in sorted(run.index, key=lambda request: request.split == "train")]
+
+
+def stored(run: Run) -> set[str]:
+    """The requests that need no more disk."""
+    borrowed = run.source.store.records if run.source and states_suit(run, run.source) else ()
+    streamed = run.journal.entries if run.streams and run.training_began else ()
+    return {*run.store.records, *run.skipped, *borrowed, *streamed}
+
+
+# Under which settings stored work stays valid.
+
+
+def _reply_settings(recipe: Recipe) -> dict[str, Any]:
+    target = {"target.model": recipe.target.model, "target.hf_overrides": recipe.target.hf_overrides}
+    return target | recipe.flat("generate")
+
+
+def _server_settings(run: Run) -> dict[str, Any]:
+    """Those that change this target's states, and that the preflight checks."""
+    if run.target.reduces_late:
+        return {"whole_sums": True}
+    stream = run.target.stream(run.recipe.server.env)
+    return {} if stream is None else {STREAM_VARIABLE: stream}
+
+
+def fingerprints(run: Run) -> dict[str, dict[str, Any]]:
+    """For each stage, the settings that decide its output. The rest may change between attempts."""
+    recipe, replies = run.recipe, _reply_settings(run.recipe)
+    features = replies | {"head.aux_layers": list(run.spec.aux_layers), "store.dtype": recipe.store.dtype}
+    features |= {} if _doubtful(run, run) else _server_settings(run)
+    training = recipe.flat("traffic", "head", "train") | {"eval.k": recipe.eval.k}
+    del training["traffic.limit"]
+    return {"replies": replies, "features": features, "training": training}
+
+
+def _check(run: StoredRun, made_with: Mapping[str, Any], now: Mapping[str, Any], fix: str) -> None:
+    """A key that an earlier release did not record is no difference."""
+    for key, value in made_with.items():
+        if now.get(key, value) != value:
+            was, wanted = ("unset" if each is None else each for each in (value, now[key]))
+            raise InputError(f"{run.folder} was made with {key} = {was}, not {wanted}", fix)
+
+
+def check_source(source: StoredRun, recipe: Recipe) -> None:
+    _check(
+        source,
+        source.state.stages["replies"],
+        _reply_settings(recipe),
+        "Use that value, or leave out --from.",
+    )
+
+
+def check_settings(run: Run) -> None:
+    """Refuse settings under which the stored work would be wrong."""
+    now, recorded, source = fingerprints(run), run.state.stages, run.source
+    reuse = f"Use that value, or a new --out with --from {run.folder} to reuse its"
+    if len(run.journal):
+        _check(run, recorded["replies"], now["replies"], "Use that value, or a new --out.")
+    if len(run.store):
+        _check(run, run.store.fingerprint, now["features"], f"{reuse} replies.")
+    if len(run.store) and run.store.size() > run.recipe.store.half_cap:
+        raise InputError(
+            f"{run.folder} holds {run.store.size() / 1e9:,.3g} GB of states, over half of store.max_gb",
+            f"Raise it, or delete {run.store.folder} and keep the replies.",
+        )
+    if run.training_began:
+        # A `train` key that the run's release lacked must stay unset.
+        lacked = dict.fromkeys(key for key in now["training"] if key.startswith("train."))
+        unset = UNSET_IN_VERSION_1 if run.start()["version"] == 1 else {}
+        made_with, wanted = (
+            {key: unset.get(key) if value is None else value for key, value in keys.items()}
+            for keys in (lacked | recorded["training"], now["training"])
+        )
+        _check(run, made_with, wanted, f"{reuse} replies and states.")
+    if source:
+        check_source(source, run.recipe)
+        if (
+            source.has_replies
+            and sampled_target(run.recipe, run.target, source).sampling != run.target.sampling
+        ):
+            cause = f"{source.folder} and {run.folder} began with different sampling defaults"
+            raise InputError(cause, "Leave out --from.")
+
+
+def _doubtful(run: Run, owner: StoredRun) -> bool:
+    """Whether vLLM gave its states before the server's settings were checked, for a target on which that went wrong."""
+    settings, by_vllm = _server_settings(run), str(owner.state.capture).startswith("vLLM")
+    unchecked = settings.keys() - owner.store.fingerprint.keys()
+    return bool(unchecked and len(owner.store) and by_vllm and settings.get(STREAM_VARIABLE) != 1)
+
+
+def states_suit(run: Run, source: StoredRun) -> bool:
+    """Whether the source's states are of this run's layers, and at least as precise as it asks."""
+    theirs = source.store.fingerprint
+    precise = run.recipe.store.dtype == "int8" or theirs.get("store.dtype") != "int8"
+    alike = all(theirs.get(key, value) == value for key, value in _server_settings(run).items())
+    return precise and alike and not _doubtful(run, source) and source.has_layers(run.spec.aux_layers)
+
+
+def state_findings(run: Run) -> list[Finding]:
+    fault = "one rank's partial sums" if run.target.reduces_late else "without the last attention residual"
+    message = f"An earlier release captured this run's states, and they may be {fault}."
+    fix = f"Capture them again, and train: use a new --out with --from {run.folder}."
+    return [Finding("aux_layers", "error", message, fix)] * _doubtful(run, run)

@@ -1,0 +1,98 @@
+"""Settle which requests the run has, say or refuse what is known by then, and bring in work to reuse."""
+
+from eagle_train.drafts.config import read_head_config
+from eagle_train.drafts.kinds import kind_of
+from eagle_train.engines.command_checks import check_extraction, command_findings
+from eagle_train.engines.findings import refuse_what_needs_a_later_vllm
+from eagle_train.engines.vllm_versions import vllm_findings
+from eagle_train.progress import log
+from eagle_train.run import status
+from eagle_train.run.attempt import Run
+from eagle_train.run.folder import IndexedRequest, StoredRun
+from eagle_train.run.requests import Requests
+from eagle_train.run.sampling import announce, sampling_findings
+from eagle_train.run.status import Stage
+from eagle_train.sizing.capacity import refuse_what_cannot_fit
+from eagle_train.target.tensors import read_tensors
+
+
+def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None:
+    """Leaves `run.json`, `index.json` and `target/`. Nothing is written before the last refusal."""
+    status.check_settings(run)
+    index = status.index_for(run, requests.index())
+    if index != run.index or not status.finished(run, Stage.FIT):
+        wanted = {request.key for request in index} - status.stored(run)
+        _brief(run, index, asks=bool(wanted), training=training)
+        refuse_what_cannot_fit(run, requests.among(wanted), states=states, training=training)
+    _record(run, index)
+    if run.source:
+        _borrow(run, run.source)
+
+
+def _brief(run: Run, index: list[IndexedRequest], *, asks: bool, training: bool) -> None:
+    """`asks` is whether the target has work to do."""
+    recipe, target, vllm, spec = run.recipe, run.target, run.vllm, run.spec
+    if asks:
+        check_extraction(recipe, target)
+    if run.training_began and index == run.index:
+        spec = read_head_config(run.folder / "start", target).spec
+    elif training:
+        refuse_what_needs_a_later_vllm(spec, target, vllm)
+    if vllm.version:
+        log.info("The head is for vLLM %s. server.vllm_version names another.", vllm.version)
+    elif releases := kind_of(spec).vllm_features(spec).values():
+        log.info(
+            "The head needs vLLM 0.%d or later. For an older one, set server.vllm_version.", max(releases)
+        )
+    announce(request.temperature for request in index)
+    launches = asks and recipe.server.launch and not recipe.server.urls
+    findings = vllm_findings(spec, target, vllm)
+    findings += command_findings(recipe, target, spec, release=vllm.release, extraction=launches)
+    for finding in findings + sampling_findings(recipe, target) + status.state_findings(run):
+        outcome = ' As it is, the verdict will be "do not ship".' * (finding.severity == "error")
+        log.warning("%s", f"{finding.message}{outcome} {finding.fix}".strip())
+
+
+def _record(run: Run, index: list[IndexedRequest]) -> None:
+    recipe, source, origin = run.recipe, run.source, None
+    if not run.copied_target(recipe):
+        origin = source if source and source.copied_target(recipe) else read_tensors(run.target)
+    if run.training_began and index != run.index:
+        earlier = status.set_training_aside(run)
+        log.info("The traffic has grown, so training starts again. The earlier head is in %s.", earlier)
+    if not len(run.journal):
+        run.skipped = {}
+    run.index, run.sampling = index, None if run.as_sent else run.target.sampling
+    if not recipe.server.vllm_version:
+        run.state.vllm_version = run.vllm.version
+    run.state.recipe, run.state.forgotten = recipe.model_dump(mode="json"), sorted(run.forgotten)
+    if not run.exists:
+        run.save()
+    if origin:
+        run.keep_target(origin)
+    run.state.stages = status.fingerprints(run)
+    run.save()
+    run.store.begin(run.state.stages["features"], recipe.store.half_cap)
+
+
+def _borrow(run: Run, source: StoredRun) -> None:
+    keys = [request.key for request in run.index]
+    for key in keys:
+        if key in source.journal and key not in run.journal:
+            run.journal.add(source.journal.read(key))
+        if key in source.skipped and not run.training_began and key not in run.store:
+            # Without --server, the target is left alone even for faults that may have passed.
+            settled = {} if run.recipe.server.urls else {"permanent": True}
+            run.skipped.setdefault(key, source.skipped[key] | settled)
+    if not status.states_suit(run, source):
+        log.info(
+            "%s has no states that suit this run's aux layers, type and server, so only its replies are reused.",
+            source.folder,
+        )
+    elif any(key in source.store and key not in run.store for key in keys):
+        run.store.borrow(source.store, status.held_out_first(run))
+        if run.state.capture is None:
+            run.state.capture, run.state.unchecked = source.state.capture, source.state.unchecked
+    if returned := run.forgotten & set(run.store.records):
+        run.store.remove(returned)
+    run.save()

@@ -1,0 +1,143 @@
+"""Train: in this process, on ranks that we start, or on those of an outside launcher."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from eagle_train.errors import EagleTrainError
+from eagle_train.files import read_json
+from eagle_train.processes import end_with_parent, free_port, release_memory
+from eagle_train.run.attempt import Run
+from eagle_train.run.folder import StoredRun
+from eagle_train.stages.fit import fit_here, schedule_of
+from eagle_train.training.backend import launched, rank_count, uses_deepspeed
+
+WAIT_FOR_DATA = timedelta(days=20)
+WAIT_FOR_A_STEP = timedelta(minutes=30)
+SECONDS_TO_SAVE = 300
+ERROR_FILE = ".rank-error.json"
+
+
+class Rendezvous:
+    """Where the ranks wait, for days if need be, while rank 0 makes the data. No GPU is held until they leave."""
+
+    def __init__(self) -> None:
+        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=WAIT_FOR_A_STEP))
+        self.store = dist.PrefixStore(f"eagle-train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self.verdict = ""
+
+    def tell(self, verdict: str) -> None:
+        if not self.verdict:
+            self.verdict = verdict
+            self.store.set("verdict", verdict)
+            self.store.wait([f"heard/{rank}" for rank in range(1, self.size)], WAIT_FOR_A_STEP)
+
+    def follow(self, folder: Path) -> None:
+        self.store.wait(["verdict"], WAIT_FOR_DATA)
+        verdict = self.store.get("verdict").decode()
+        self.store.set(f"heard/{self.rank}", "")
+        if verdict == "failed":
+            raise EagleTrainError("Rank 0 stopped before training", "See its message.")
+        if verdict == "train":
+            self.train(folder)
+
+    def train(self, folder: Path) -> None:
+        from eagle_train.training.zero import ZeroBackend, join_ranks
+
+        if self.rank == 0:
+            self.tell("train")
+        if not (folder / "start.json").exists():
+            raise EagleTrainError(
+                f"Rank {self.rank} cannot see {folder}", "Put --out on a file system that all nodes share."
+            )
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        else:
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        # DeepSpeed builds its extensions with the ninja that lies beside this Python.
+        os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        join_ranks(self.store, self.rank, self.size, WAIT_FOR_A_STEP)
+        try:
+            fit_here(StoredRun(folder), ZeroBackend)
+        except RuntimeError as error:
+            if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+                raise EagleTrainError(
+                    f"Rank {self.rank} lost touch with another rank", "Run the same command to resume."
+                ) from error
+            raise
+        dist.destroy_process_group()
+
+
+def _start_ranks(run: StoredRun) -> None:
+    log_file, error_file = run.folder / "ranks.log", run.folder / ERROR_FILE
+    error_file.unlink(missing_ok=True)
+    ranks = rank_count(run.recipe)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    defaults = {
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_SAVE),
+    } | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    with log_file.open("ab") as log:
+        # The ranks' stdout is our stderr, and carries rank 0's progress alone.
+        process = subprocess.Popen(
+            [*command, "-m", "eagle_train.stages.rank", str(run.folder)],
+            env=defaults | dict(os.environ),
+            stdout=2,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=end_with_parent,
+        )
+    try:
+        status = process.wait()
+    except KeyboardInterrupt:
+        process.terminate()
+        process.wait()
+        raise
+    if status and error_file.exists() and error_file.stat().st_size:
+        raise EagleTrainError(**read_json(error_file, f"Read {log_file}."))
+    if status:
+        raise EagleTrainError(
+            f"A training rank died; {log_file} says which",
+            "The checkpoints are intact: run the same command to resume.",
+        )
+
+
+@contextmanager
+def outside_launcher(folder: Path) -> Iterator[Rendezvous | None]:
+    """Under one, ranks above 0 do their whole part here, and rank 0 tells them how the run ends."""
+    rendezvous = Rendezvous() if launched() else None
+    if rendezvous is None or rendezvous.rank:
+        if rendezvous:
+            rendezvous.follow(folder)
+        yield rendezvous
+        return
+    try:
+        yield rendezvous
+    except BaseException:
+        rendezvous.tell("failed")
+        raise
+    rendezvous.tell("finished")
+
+
+def fit(run: Run, rendezvous: Rendezvous | None) -> None:
+    """Leaves `checkpoints/` and `metrics.jsonl`."""
+    run.tensors.release()
+    release_memory()
+    if not schedule_of(run, run.spec)[1]:
+        return
+    if rendezvous:
+        rendezvous.train(run.folder)
+    elif uses_deepspeed(run.recipe):
+        _start_ranks(run)
+    else:
+        fit_here(run)
+    run.tensors.release()
+    release_memory()

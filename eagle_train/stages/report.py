@@ -1,0 +1,110 @@
+"""Measure the exported head on the test split, and write the report."""
+
+from dataclasses import asdict
+from typing import Any
+
+from eagle_train.assess.figures import acceptance_findings, figures
+from eagle_train.assess.lossless import check_lossless, not_run
+from eagle_train.assess.report.appraisal import ScoredReply, appraise
+from eagle_train.assess.report.judgement import judged, write_report
+from eagle_train.assess.scorer import acceptance_length, score_split
+from eagle_train.drafts.config import read_head_config
+from eagle_train.drafts.folder import StoredHead, read_head, weight_findings
+from eagle_train.drafts.vocabulary import ENOUGH_COVERAGE, coverage
+from eagle_train.errors import failure_of
+from eagle_train.files import read_versioned, write_json
+from eagle_train.records import Finding
+from eagle_train.run import splits, status
+from eagle_train.run.attempt import Run
+from eagle_train.run.sampling import mix
+from eagle_train.stages.data import data_summary
+from eagle_train.stages.export import training_summary
+
+REPORT_VERSION = 1
+MEASURED = {
+    "not_lossless",
+    "wrong_target",
+    "embedding",
+    "low_acceptance",
+    "long_context",
+    "vocab_coverage",
+    "no_gain",
+}
+"""The findings that come of weights or replies. The others follow from the configs."""
+
+
+def _lossless(run: Run, head: StoredHead) -> tuple[dict[str, Any], list[Finding]]:
+    if run.source:
+        return not_run("--from leaves the target alone; `verify` runs this check"), []
+    shortest = sorted(splits.examples(run, "test"), key=lambda example: example.prompt_tokens)
+    prompts = (run.tokens(example.key)[: example.prompt_tokens].tolist() for example in shortest)
+    try:
+        return check_lossless(run.recipe, run.tensors, head, prompts)
+    except Exception as error:  # The head is finished, and its report must not depend on the target's code.
+        return not_run(failure_of(error).cause.rstrip(".")), []
+
+
+def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any], list[ScoredReply]]:
+    """Every figure and every check is of the exported files, read back."""
+    k, folder = run.recipe.eval.k, run.folder / "head"
+    head, training = read_head(folder, run.tensors), training_summary(run)
+    scores = score_split(run, head, "test", every_k=True)
+    covered = coverage(head.draft_ids, splits.token_counts(run, splits.examples(run, "test")))
+    runtime, findings = _lossless(run, head)
+    findings += weight_findings(head, run.tensors)
+    findings += acceptance_findings(scores, k, head.config.trained_context)
+    if covered < ENOUGH_COVERAGE:
+        fix = "Give more traffic, raise head.draft_vocab_size, or with --init set head.grow_vocab=true."
+        message = f"The draft vocabulary has {covered:.1%} of the test replies' tokens."
+        findings.append(Finding("vocab_coverage", "warning", message, fix))
+    if training["kept_old_head"]:
+        message = "Training did not beat the old head on the validation split, so the old head was exported."
+        findings.append(
+            Finding("no_gain", "warning", message, "Give more traffic, or lower train.learning_rate.")
+        )
+    result = {
+        "version": REPORT_VERSION,
+        **figures(scores, k),
+        "aux_layers": list(head.config.spec.aux_layers),
+        "draft_vocab_size": len(head.draft_ids),
+        "vocab_coverage": covered,
+        "traffic": traffic,
+        "data": data_summary(run),
+        "training": training,
+        "runtime": runtime,
+        "samples": run.recipe.eval.samples,
+        "findings": [asdict(finding) for finding in findings],
+    }
+    if splits.keys(run, "test", replay=True):
+        result["replay_acceptance_length"] = acceptance_length(run, head, "test", replay=True)
+    requests = {request.key: request for request in run.index}
+    replies = [
+        ScoredReply(scored, run.tokens(scored.key).tolist(), requests[scored.key]) for scored in scores
+    ]
+    return result | appraise(replies, k, head.config.spec, run.target, run.start()["old_rounds"]), replies
+
+
+def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
+    """Leaves `report.html`, then `report.json`. The head is measured once, and judged at every call: the engine
+    that will serve it may have changed."""
+    recipe, target = run.recipe, run.target
+    path, head = run.folder / "report.json", run.folder / "head"
+    spec = read_head_config(head, target).spec
+
+    def judge(result: dict[str, Any]) -> dict[str, Any]:
+        answered = (each for each in run.index if each.key in run.journal and each.key not in run.skipped)
+        own = [finding for finding in result["findings"] if finding["code"] in MEASURED]
+        own += map(asdict, status.state_findings(run))
+        result = result | {"findings": own, "sampling": mix(each.temperature for each in answered)}
+        return judged(result, head, recipe, target, spec, run.vllm)
+
+    stored = read_versioned(path, REPORT_VERSION) if path.exists() else None
+    result = judge(stored) if stored and stored["samples"] == recipe.eval.samples else None
+    if stored and result == stored:
+        return stored
+    replies: list[ScoredReply] = []
+    if result is None or recipe.eval.samples:  # The page's replies are not stored.
+        measured, replies = _measured(run, traffic)
+        result = judge(measured)
+    write_json(path, write_report(run.folder / "report.html", result, replies, recipe, target))
+    return read_versioned(path, REPORT_VERSION)

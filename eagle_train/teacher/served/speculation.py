@@ -1,0 +1,96 @@
+"""A vLLM server that serves a head: its own count of rounds, and its speed."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from eagle_train.acceptance import Acceptance
+from eagle_train.errors import EagleTrainError
+from eagle_train.progress import log, track
+from eagle_train.records import Features, Request, Sample, Skip
+from eagle_train.teacher.faults import watch_faults
+from eagle_train.teacher.jobs import Job
+from eagle_train.teacher.served.completions import complete
+from eagle_train.teacher.served.counters import Counters, read_counters
+from eagle_train.teacher.served.http import Fault, Server
+from eagle_train.teacher.served.pool import run_all
+
+WAVES, FEWEST_TIMED = 3, 8
+
+
+@dataclass(frozen=True)
+class Served:
+    """The server's replies, and its counters for just those replies."""
+
+    results: list[Sample | Skip]
+    counted: Acceptance
+    foreign_tokens: int
+
+
+def _settled(server: Server) -> Counters:
+    """The counters can trail the last reply by an engine step."""
+    earlier = read_counters(server)
+    for _ in range(10):
+        time.sleep(0.2)
+        if (now := read_counters(server)) == earlier:
+            break
+        earlier = now
+    if now is None:
+        raise EagleTrainError(f"{server.url} no longer shows its counters", "Check that it still runs.")
+    return now
+
+
+def _tokens_per_second(server: Server, jobs: Sequence[Job], concurrency: int) -> float:
+    salt = secrets.token_hex(8)  # So that neither server profits from prompts that it has seen.
+
+    def work(server: Server, job: Job, held: ExitStack) -> Iterator[int]:
+        yield len(complete(server, job, cache_salt=salt).sample.reply)
+
+    started = time.perf_counter()
+    try:
+        return sum(run_all([server], jobs, work, concurrency)) / (time.perf_counter() - started)
+    except Fault as fault:
+        raise EagleTrainError(
+            f"A timed request to {server.url} failed: {fault}", "Lower eval.concurrency."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Speculation:
+    server: Server
+    plain: Server | None
+    """One without a head, to compare its speed with."""
+    context: int
+    generate: Callable[[Iterable[Request]], Iterator[Sample | Features | Skip]]
+    plan: Callable[[Request], Job | Sample | Skip]
+
+    def serve(self, requests: Sequence[Request]) -> Served:
+        before, results = _settled(self.server), []
+        with track("Serving", len(requests), "requests") as advance:
+            for result in watch_faults(self.generate(requests), Sample):
+                if isinstance(result, Sample | Skip):
+                    results.append(result)
+                    advance(1)
+        counters = _settled(self.server).since(before)
+        ours = sum(len(result.reply) for result in results if isinstance(result, Sample))
+        # A reply's last round can run past its end, and each check of the chat template makes one token.
+        slack = len(requests) * (len(counters.acceptance.accepted) + 1)
+        return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0))
+
+    def speed(self, requests: Sequence[Request], levels: Sequence[int]) -> list[dict[str, Any]]:
+        """Output tokens a second at each concurrency, on the same requests."""
+        planned = (job for job in map(self.plan, requests) if isinstance(job, Job))
+        jobs, rows = list(islice(planned, max(FEWEST_TIMED, WAVES * max(levels, default=0)))), []
+        for level in levels if jobs else ():
+            log.info("Timing at concurrency %d.", level)
+            timed = list(islice(cycle(jobs), max(FEWEST_TIMED, WAVES * level)))
+            row = {"concurrency": level, "tokens_per_second": _tokens_per_second(self.server, timed, level)}
+            if self.plain:
+                row["plain_tokens_per_second"] = _tokens_per_second(self.plain, timed, level)
+                row["speedup"] = row["tokens_per_second"] / row["plain_tokens_per_second"]
+            rows.append(row)
+        return rows

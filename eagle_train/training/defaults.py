@@ -1,0 +1,85 @@
+"""Work out the hyperparameters that a recipe leaves unset. A run records them, so it resumes as it began."""
+
+import math
+from dataclasses import fields, replace
+
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.kinds import meta_head
+from eagle_train.errors import InputError
+from eagle_train.recipe.model import Recipe, TrainSettings
+from eagle_train.records import Hyperparameters
+
+FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
+TOKENS_A_WEIGHT = 0.2
+"""Scarce traffic is repeated until training has seen this many tokens for each of the head's inner weights."""
+STEPS_AN_EPOCH, SHORT_RUN = 100, 400
+BATCH_TOKENS_RANGE = 512, 32768
+PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
+"""Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
+DECAY_AN_EPOCH = 0.2
+"""At the default peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
+NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
+STATE_LOSS_AN_EPOCH = 2.0
+"""For each epoch past the fewest. It keeps a long run from overfitting, and holds a short one back."""
+
+
+def _batch(tokens: float) -> int:
+    low, high = BATCH_TOKENS_RANGE
+    return max(low, min(high, int(tokens)))
+
+
+def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparameters:
+    given = {field.name: getattr(settings, field.name, None) for field in fields(Hyperparameters)}
+    return replace(hyper, **{name: value for name, value in given.items() if value is not None})
+
+
+def plain_hyperparameters(settings: TrainSettings, spec: HeadSpec, epoch_tokens: float) -> Hyperparameters:
+    """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's.
+
+    Runs whose `start.json` is of version 1 recorded none, and began with these. They must not change.
+    """
+    rate = PLAIN_RATES[settings.optimizer] / spec.hidden_size**0.5
+    return _with_given(
+        Hyperparameters(batch_tokens=_batch(epoch_tokens / STEPS_AN_EPOCH), learning_rate=rate), settings
+    )
+
+
+def _for_a_new_head(
+    settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *, streams: bool
+) -> Hyperparameters:
+    """For a new head. Where states are streamed, each epoch costs the target's time, so none is added."""
+    epoch_tokens, epochs = max(epoch_tokens, 1), settings.epochs
+    if epochs is None:
+        inner = sum(weight.numel() for weight in meta_head(spec).inner().values())
+        wanted = FEWEST_EPOCHS if streams else round(TOKENS_A_WEIGHT * inner / epoch_tokens)
+        epochs = max(FEWEST_EPOCHS, min(MOST_EPOCHS, wanted))
+    batch = settings.batch_tokens or _batch(epoch_tokens * max(1 / STEPS_AN_EPOCH, epochs / SHORT_RUN))
+    steps_an_epoch, rate = math.ceil(epoch_tokens / batch), PLAIN_RATES[settings.optimizer]
+    if settings.optimizer == "muon":
+        # Random steps add up as the square root of their number, so a longer run takes smaller ones.
+        rate = max(rate, BOLD_RATE * (SHORT_RUN / max(SHORT_RUN, epochs * steps_an_epoch)) ** 0.5)
+    rate /= spec.hidden_size**0.5
+    hyper = Hyperparameters(
+        epochs=epochs,
+        batch_tokens=batch,
+        learning_rate=rate,
+        momentum=0.9,
+        weight_decay=DECAY_AN_EPOCH / (rate * max(steps_an_epoch, SHORT_RUN / MOST_EPOCHS)),
+        noise=min(MOST_NOISE, NOISE_A_REPEAT * max(epochs - 1, 0)),
+        state_loss=STATE_LOSS_AN_EPOCH * max(min(epochs, MOST_EPOCHS) - FEWEST_EPOCHS, 0),
+        fitted_start=epochs > 0,
+        freeze_output=True,
+    )
+    return _with_given(hyper, settings)
+
+
+def hyperparameters_for(recipe: Recipe, spec: HeadSpec, epoch_tokens: float) -> Hyperparameters:
+    if recipe.head.init:
+        if recipe.train.fitted_start:
+            raise InputError(
+                "train.fitted_start would undo the head to continue", "Leave it unset beside --init."
+            )
+        if recipe.train.state_loss and spec.hidden_size != spec.target_hidden_size:
+            raise InputError("train.state_loss needs a head as wide as the target", "Leave it unset.")
+        return plain_hyperparameters(recipe.train, spec, epoch_tokens)
+    return _for_a_new_head(recipe.train, spec, epoch_tokens, streams=recipe.store.max_gb is not None)

@@ -1,0 +1,64 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from eagle_train import InputError
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import GroupedSpec, Hyperparameters
+from eagle_train.training.defaults import hyperparameters_for
+from tests.support.synthetic import SPEC
+
+
+def wide(width):
+    sizes = {"hidden_size": width, "target_hidden_size": width, "intermediate_size": 3 * width}
+    return replace(SPEC, num_attention_heads=width // 64, attention=GroupedSpec(1, 64), **sizes)
+
+
+def method(tokens, width=512, **sections):
+    return hyperparameters_for(Recipe().changed(**sections), wide(width), tokens)
+
+
+def test_traffic_is_repeated_more_the_scarcer_it_is_beside_the_head():
+    epochs = [method(tokens).epochs for tokens in (1e3, 1.5e5, 1e7)]
+    assert epochs[0] == 10 > epochs[1] > epochs[2] == 3
+    assert method(1e7, width=7168).epochs == 10
+    assert method(1e3).noise > method(1.5e5).noise > method(1e7).noise > 0
+    assert method(1e3, train={"epochs": 1}).noise == 0
+    assert method(1e3).state_loss > method(1.5e5).state_loss > method(1e7).state_loss == 0
+    assert method(1e3, train={"epochs": 50}).state_loss == method(1e3).state_loss
+
+
+def test_streamed_states_get_no_added_epochs():
+    assert method(1e3, store={"max_gb": 1.0}).epochs == 3
+
+
+@pytest.mark.parametrize("width", [512, 7168])
+@pytest.mark.parametrize("tokens", [0, 100, 1e5, 1e7, 1e10])
+def test_the_rate_and_the_decay_stay_in_bounds_at_any_size(tokens, width):
+    chosen = method(tokens, width)
+    assert 0.0719 < chosen.learning_rate * math.sqrt(width) < 0.1901
+    steps_an_epoch = math.ceil(tokens / chosen.batch_tokens)
+    assert 512 <= chosen.batch_tokens <= 32_768 and chosen.weight_decay > 0
+    assert chosen.learning_rate * chosen.weight_decay * steps_an_epoch < 0.2001
+
+
+def test_what_is_set_wins_even_if_it_is_zero():
+    off = {"noise": 0, "state_loss": 0, "weight_decay": 0, "momentum": 0.95}
+    given = {"epochs": 3, "learning_rate": 0.003, "fitted_start": False, "freeze_output": False}
+    assert method(1e5, train=off | given) == Hyperparameters(batch_tokens=1000, learning_rate=0.003)
+
+
+def test_a_lower_rate_also_slows_the_decay():
+    assert method(1e6, train={"learning_rate": 1e-5}).weight_decay == method(1e6).weight_decay
+
+
+def test_a_continued_head_gets_no_aid_unless_asked():
+    head = {"init": "old"}
+    assert method(1e5, 576, head=head) == Hyperparameters(batch_tokens=1000, learning_rate=0.072 / 24)
+    assert method(1e5, head=head, train={"noise": 0.3}).noise == 0.3
+    with pytest.raises(InputError, match="would undo the head"):
+        method(1e5, head=head, train={"fitted_start": True})
+    with pytest.raises(InputError, match="as wide as the target"):
+        recipe = Recipe().changed(head=head, train={"state_loss": 1.0})
+        hyperparameters_for(recipe, replace(SPEC, target_hidden_size=32), 1e5)
