@@ -65,7 +65,10 @@ class Scorer:
 
     def score(self, samples: Iterable[Features], k: int, rope: RopeSpec | None = None) -> list[Scored]:
         """`rope` takes the place of the head's own."""
-        rope, ks = rope or self.head.spec.rope, range(1, max(k, DEEPEST) + 1) if self.every_k else [k]
+        rope, ks = (
+            rope or self.head.spec.rope,
+            range(1, max(k, DEEPEST) + 1) if self.every_k else sorted({1, k}),
+        )
         return [scored for members in batches(samples) for scored in self._batch(members, ks, rope)]
 
 

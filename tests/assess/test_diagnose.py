@@ -3,9 +3,11 @@
 import shlex
 import shutil
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import eagle_train
 from eagle_train.assess.diagnosis import templates
@@ -73,19 +75,31 @@ def test_another_template(head, target, diagnose, tmp_path):
     assert "give different ids for 8 of 8 prompts" in messages[0] and "stop tokens" in messages[1]
 
 
-def test_a_vocabulary_that_caps_the_length(long_run, diagnose, tmp_path):
+def test_a_vocabulary_that_caps_the_length(long_run, target, diagnose, tmp_path):
     eagle_train.train(from_run=long_run, out=tmp_path, epochs=1, settings={"head.draft_vocab_size": 24})
-    result = diagnose(tmp_path / "head")
-    assert codes(result)[0] == "vocab_coverage" and result["acceptance_length"] < result["vocab_ceiling"] < 3
+    traffic = tiny.write_traffic(tmp_path / "eight.jsonl", tiny.conversations(8))
+    result = diagnose(tmp_path / "head", traffic=traffic, max_tokens=32)
+    offsets, model = load_file(tmp_path / "head/model.safetensors")["d2t"], tiny.load(target)
+    known, tokenizer = set((offsets + torch.arange(24)).tolist()), Tokenizer(read_target(target), False)
+    rounds = accepted = inside = tokens = 0
+    for row in tiny.conversations(8):
+        reply = tiny.greedy(model, tokenizer.chat(row["messages"], None, {}), 32)[1:]
+        inside, tokens = inside + sum(token in known for token in reply), tokens + len(reply)
+        while reply:
+            run = len(list(takewhile(known.__contains__, reply[:3])))
+            rounds, accepted, reply = rounds + 1, accepted + run, reply[run + 1 :]
+    assert (result["vocab_coverage"], result["vocab_ceiling"]) == (inside / tokens, 1 + accepted / rounds)
+    assert codes(result)[0] == "vocab_coverage"
 
 
-def test_wrong_layers_are_found_and_the_fix_runs(head, diagnose, tmp_path, monkeypatch):
-    """The tiny target's layers are nearly alike, so those that the head was not trained on are made to differ."""
+@pytest.mark.parametrize("right", [[2, 4, 5], [3, 6, 7]], ids=["a-usual-mistake", "found-only-by-search"])
+def test_wrong_layers_are_found_and_the_fix_runs(head, diagnose, tmp_path, monkeypatch, right):
+    """The tiny target's layers are nearly alike, so all but three are made useless to the head."""
     run = TargetModel.run
 
     def distinct(self, *given, **named):
         states = run(self, *given, **named)
-        signs = torch.tensor([1 if layer in (2, 4, 5) else -1 for layer in self.aux_layers])
+        signs = torch.tensor([1 if layer in right else -1 for layer in self.aux_layers])
         return replace(states, aux=states.aux * signs.repeat_interleave(64))
 
     monkeypatch.setattr(TargetModel, "run", distinct)
@@ -94,7 +108,7 @@ def test_wrong_layers_are_found_and_the_fix_runs(head, diagnose, tmp_path, monke
     assert finding["code"] == "aux_layers"
     monkeypatch.chdir(tmp_path)
     command = shlex.split(finding["fix"].partition("eagle-train ")[2])
-    assert cli_json(*command, "--max-tokens", 24)["aux_layers"] == [2, 4, 5]
+    assert cli_json(*command, "--max-tokens", 24)["aux_layers"] == right
     mended = diagnose(tmp_path / "NEW/head")
     assert mended["healthy"] and mended["acceptance_length"] > 1.5
 

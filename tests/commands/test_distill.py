@@ -10,8 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 import eagle_train
+from eagle_train.drafts.folder import read_head
 from eagle_train.recipe.load import shipped
+from eagle_train.records import Sampling
 from eagle_train.run.folder import StoredRun, locked
+from eagle_train.runtime.speculate import Drafting, Generation, speculate
+from eagle_train.target.model import TargetModel
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.training.backend import Backend
 from eagle_train.training.loop import Trainer
@@ -39,7 +43,6 @@ def asked(monkeypatch):
 def test_a_run_leaves_a_head_a_report_and_a_serve_command(run, target):
     report = json.loads((run / "report.json").read_text())
     assert sorted(path.name for path in (run / "head").iterdir()) == ["config.json", "model.safetensors"]
-    assert report["acceptance_length"] == pytest.approx(1 + sum(report["per_position"]))
     assert (report["k"], report["runtime"]["status"], report["data"]["replies"]) == (3, "passed", 60)
     *command, speculation = shlex.split(report["serve_command"])
     assert command == ["vllm", "serve", str(target), "--speculative-config"]
@@ -49,6 +52,22 @@ def test_a_run_leaves_a_head_a_report_and_a_serve_command(run, target):
         "num_speculative_tokens": 3,
     }
     assert stat.S_IMODE(run.stat().st_mode) == 0o700
+
+
+def test_the_reports_figures_are_the_runtimes_count_on_the_test_split(long_run, target):
+    """The runtime gets each test prompt, and the report only its stored states."""
+    run, report = StoredRun(long_run), json.loads((long_run / "report.json").read_text())
+    samples = [run.journal.read(request.key) for request in run.index if request.split == "test"]
+    made = [Generation(sample.prompt, Sampling(max_tokens=40)) for sample in samples]
+    head = read_head(long_run / "head", run.tensors).build(run.tensors)
+    model = TargetModel(run.target, run.recipe.target, head.spec.aux_layers)
+    speculate(model, head, made, Drafting(3), lambda reply: reply[-1] in tiny.STOP_IDS)
+    rounds = [count for each in made for count in each.rounds]
+    # The stored states are rounded, so a near-tie may flip.
+    assert report["rounds"] == pytest.approx(len(rounds), abs=2)
+    assert report["acceptance_length"] == pytest.approx(1 + sum(rounds) / len(rounds), abs=0.02)
+    by_position = [sum(count > at for count in rounds) / len(rounds) for at in range(3)]
+    assert report["per_position"] == pytest.approx(by_position, abs=0.02)
 
 
 def test_training_raises_acceptance_on_unseen_requests(long_run, tmp_path):

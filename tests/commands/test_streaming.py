@@ -65,6 +65,20 @@ def test_streaming_equals_the_stored_run(run, target, traffic, tmp_path):
     assert eagle_train.evaluate(tmp_path / "head", from_run=tmp_path)["rounds"] == report["rounds"]
 
 
+def test_at_the_defaults_streaming_gives_the_head_of_a_stored_run_on_the_same_states(run, tmp_path):
+    """Both take their states from a prefill, so nothing is rounded apart, and no default need be softened."""
+    options = {
+        "from_run": shutil.copytree(run, tmp_path / "replies", ignore=shutil.ignore_patterns("features"))
+    }
+    defaults = dict.fromkeys(key for key in GENTLE if key.startswith("train."))
+    for name, cap in ("stored", None), ("streamed", fifth_of(run)):
+        result = eagle_train.train(
+            out=tmp_path / name, settings=defaults | {"store.max_gb": cap}, epochs=4, **options
+        )
+    assert result["data"]["streamed"] > 40
+    assert_similar_training(tmp_path / "streamed", tmp_path / "stored")
+
+
 def test_streamed_states_give_the_same_fitted_start(run, tmp_path):
     for name, cap in ("stored", None), ("streamed", fifth_of(run)):
         settings = {"train.fitted_start": True, "store.max_gb": cap}

@@ -118,11 +118,13 @@ def test_the_gradient_is_exact_when_bfloat16_logits_nearly_equal_the_teachers():
     assert (got - want).norm() < 0.01 * want.norm()
 
 
-@pytest.mark.parametrize("shape", [(5, 300), (2, 3, 300)])
+@pytest.mark.parametrize("shape", [(130, 300), (2, 70, 300)])
 def test_linear_equals_torchs_with_gradients(shape):
+    """With enough rows to take our product on any x86 processor."""
     torch.manual_seed(0)
     tensors = [torch.randn(size, requires_grad=True) for size in (shape, (400, 300), (400,))]
     results = [function(*tensors) for function in (linear, torch.nn.functional.linear)]
+    assert "_Product" in linear(*tensors[:2]).grad_fn.name() or not torch.backends.mkl.is_available()
     upstream = torch.randn_like(results[0])
     torch.testing.assert_close(
         *([y, *torch.autograd.grad(y, tensors, upstream)] for y in results), rtol=1e-4, atol=1e-4

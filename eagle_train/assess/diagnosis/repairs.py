@@ -43,11 +43,9 @@ def _near(layers: tuple[int, ...], target: TargetSpec) -> list[tuple[int, ...]]:
 
 def layers_to_try(spec: HeadSpec, target: TargetSpec) -> tuple[int, ...]:
     every = range(1, target.num_hidden_layers)
-    if len(every) * target.hidden_size <= ALL_LAYERS_UP_TO:
-        return tuple(every)
-    return tuple(
-        sorted({layer for layers in _near(spec.aux_layers, target) for layer in layers if layer in every})
-    )
+    near = {layer for layers in _near(spec.aux_layers, target) for layer in layers}
+    narrow = len(every) * target.hidden_size <= ALL_LAYERS_UP_TO
+    return tuple(sorted({*spec.aux_layers, *(layer for layer in every if narrow or layer in near)}))
 
 
 def _search_layers(
