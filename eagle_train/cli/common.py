@@ -1,4 +1,4 @@
-"""Options that several commands share, and how a command reports its result or its error."""
+"""How a command calls its function, and reports the result or the error."""
 
 import json
 import logging
@@ -8,17 +8,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from types import FrameType
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
+import eagle_train
 from eagle_train.errors import InputError, failure_of
-
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks. They may quote traffic.")]
-Set = Annotated[
-    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Set any recipe key. Repeats.")
-]
 
 
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
@@ -38,12 +33,27 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     return settings
 
 
+def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags as a function takes them. Those that were not given are left to its defaults, or to the recipe."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    if "hf_overrides" in given:
+        try:
+            given["hf_overrides"] = json.loads(given["hf_overrides"])
+        except ValueError as error:
+            raise InputError(
+                f"--hf-overrides is not valid JSON: {error}", "Quote it as you do for vLLM."
+            ) from error
+    if "settings" in given:
+        given["settings"] = parse_settings(given["settings"])
+    return given
+
+
 def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
 @contextmanager
-def _explained(debug: bool) -> Iterator[None]:
+def explained(debug: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -58,16 +68,20 @@ def _explained(debug: bool) -> Iterator[None]:
 
 
 def execute(
-    action: Callable[[], dict[str, Any]], show: Callable[[dict[str, Any]], str], as_json: bool, debug: bool
+    function: str, show: Callable[[dict[str, Any]], str], as_json: bool, debug: bool, **flags: Any
 ) -> None:
-    """Run a command. Only its result reaches stdout: as JSON, or as `show` words it."""
+    """Call `eagle_train.<function>`. Only its result reaches stdout: as JSON, or as `show` words it.
+
+    The function comes by name because its import is slow, and may be interrupted or fail like the call.
+    """
     from eagle_train.progress import show_messages
 
     show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        with _explained(debug), redirect_stdout(sys.stderr):
-            result = action()
+        with explained(debug), redirect_stdout(sys.stderr):
+            keywords = _keywords(flags)
+            result = getattr(eagle_train, function)(**keywords)
     finally:
         signal.signal(signal.SIGTERM, before)
     if result:

@@ -1,13 +1,12 @@
 """Arguments that mean the same in every command that has them."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import typer
 
-from eagle_train.cli.common import parse_settings
-from eagle_train.errors import InputError
+Layout = Literal["flat", "speculators"]
+Rule = Literal["greedy", "probabilistic"]
 
 Head = Annotated[str, typer.Argument(metavar="HEAD", help="A head's folder or Hub id.")]
 RecipeArgument = Annotated[
@@ -47,19 +46,8 @@ Nproc = Annotated[
     int | None, typer.Option("--nproc", metavar="N", help="Ranks on this node. By default, all its GPUs.")
 ]
 Drafts = Annotated[int | None, typer.Option("-k", metavar="N", help="Drafts in a round. 3 by default.")]
-
-
-def options(assignments: list[str] | None, overrides: str | None, trust: bool, **flags: Any) -> Any:
-    """The keyword arguments for a command's function."""
-    try:
-        parsed = None if overrides is None else json.loads(overrides)
-    except ValueError as error:
-        raise InputError(
-            f"--hf-overrides is not valid JSON: {error}", "Quote it as you do for vLLM."
-        ) from error
-    return {
-        "settings": parse_settings(assignments),
-        "hf_overrides": parsed,
-        "trust_remote_code": trust or None,
-        **flags,
-    }
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks. They may quote traffic.")]
+Set = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Set any recipe key. Repeats.")
+]

@@ -4,6 +4,9 @@ from typing import Any
 
 Result = dict[str, Any]
 
+EXPORTED = "Wrote {head} in the {layout} layout, with the aux layers {aux_layers}."
+FORGOTTEN = "Erased {requests:,} requests of {conversations:,} conversations."
+
 
 def table(rows: dict[str, Any]) -> str:
     width = max(map(len, rows), default=0) + 2
@@ -175,3 +178,31 @@ def plan(result: Result) -> str:
         f"To make the data on a server of your own:\n{result['extraction_command']}",
         f"To serve the head:\n{result['serve_command']}",
     )
+
+
+def ingested(result: Result) -> str:
+    def spread(name: str) -> str:
+        return ", ".join(f"{measure} {value:,}" for measure, value in result[name].items())
+
+    def tally(name: str) -> str:
+        return ", ".join(f"{key} ({count:,})" for key, count in result[name].items()) or "none"
+
+    rows = {
+        "Files": f"{result['files']:,}",
+        "Formats": tally("formats"),
+        "Conversations": f"{result['conversations']:,} of {result['conversations_found']:,}",
+        "Turns to answer": f"{result['requests']:,} (a conversation: {spread('turns_per_conversation')})",
+        "Prompt characters": spread("prompt_characters"),
+        "Skipped": tally("skipped"),
+        "Written to": result["out"],
+    }
+    return table(rows)
+
+
+def recipes(result: Result) -> str:
+    return result["text"].rstrip() if "text" in result else table(result["recipes"])
+
+
+def replies(result: Result, streamed: bool) -> str:
+    texts = [""] if streamed else [reply["text"] for reply in result["replies"]]
+    return "\n\n".join([*texts, table(acceptance(result))])

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 import typer.main
@@ -37,6 +38,16 @@ def test_each_command_is_a_typed_function(command):
     name = "evaluate" if command == "eval" else command
     parameters = inspect.signature(getattr(eagle_train, name)).parameters.values()
     assert name in eagle_train.__all__ and all(p.annotation is not p.empty for p in parameters)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_flag_is_a_keyword_of_the_commands_function(command):
+    function = getattr(eagle_train, "evaluate" if command == "eval" else command)
+    keywords = get_type_hints(function)
+    for shared in get_args(keywords.pop("options", None)):
+        keywords |= get_type_hints(shared)
+    flags = {flag.name for flag in typer.main.get_command(app).commands[command].params}
+    assert flags - {"as_json", "debug", "stream"} <= set(keywords)
 
 
 def test_an_unknown_keyword_is_a_type_error():
