@@ -89,6 +89,26 @@ def test_a_damaged_file_loses_only_what_depends_on_it(tmp_path, caplog):
     assert_holds(FeatureStore(tmp_path), [parent, child, other])
 
 
+def test_removing_erases_a_damaged_file_that_may_hold_the_sample(tmp_path):
+    filled(tmp_path, [sample([1, 2, 3], 1, key="gone")])
+    (damaged,) = tmp_path.glob("*.safetensors")
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    kept = sample([4, 5, 6], 1, key="kept")
+    filled(tmp_path, [kept]).remove({"gone"})
+    assert not damaged.exists()
+    assert_holds(FeatureStore(tmp_path), [kept])
+
+
+def test_the_cap_counts_what_was_stored_before(tmp_path):
+    samples = [sample(random_tokens(20, seed), 5, key=str(seed)) for seed in range(12)]
+    cap = 2 * filled(tmp_path, samples[:4]).size()
+    store = FeatureStore(tmp_path)
+    store.begin(store.fingerprint, cap)
+    for member in samples[4:]:
+        store.add(member)
+    assert store.full and len(store) > 4 and store.size() <= cap
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(InputError, match="format version 2"):
@@ -106,6 +126,15 @@ def test_the_journal_survives_a_cut_line(tmp_path):
     assert "a" in journal and "b" not in journal
     journal.add(second)
     assert [Journal(path).read(key) for key in "ab"] == [first, second] == [journal.read(key) for key in "ab"]
+
+
+def test_the_journal_counts_each_reply_and_knows_which_were_cut(tmp_path):
+    journal = Journal(tmp_path / "replies.jsonl")
+    journal.add(Sample("a", [1, 2], [3], cut=True))
+    journal.add(Sample("b", [4], [5, 6, 7]))
+    for opened in (journal, Journal(journal.path)):
+        counts = {key: (r.prompt_tokens, r.reply_tokens, r.cut) for key, r in opened.entries.items()}
+        assert counts == {"a": (2, 1, True), "b": (1, 3, False)}
 
 
 def test_eight_bits_keep_an_outlier_and_the_channels_away_from_it():
