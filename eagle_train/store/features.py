@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from eagle_train.files import digest, link_or_copy, read_versioned, write_json
 from eagle_train.progress import log
 from eagle_train.records import Features, Rows, common_prefix
 from eagle_train.store.eight_bit import EightBitRows, to_eight_bits
-from eagle_train.store.shards import Item, Record, Shards, write_shard
+from eagle_train.store.prefixes import PrefixTree
+from eagle_train.store.shards import DAMAGE, Record, Shards, StoredSample, write_shard
 
 STORE_VERSION = 1
 SHARD_BYTES = 128 << 20
@@ -31,11 +31,12 @@ class FeatureStore:
         self.folder = folder
         self.records: dict[str, Record] = {}
         self._paths: dict[str, Path] = {}
-        self._by_content: dict[str, Record] = {}
-        self._branches: dict[tuple[str | None, int, int], Record] = {}
+        self._prefixes = PrefixTree()
         self._shards = Shards()
         self._loose: dict[Path, int] = {}
+        """The small files, and their sizes."""
         self._room = math.inf
+        """Bytes left under the cap."""
         self.full = False
         self.fingerprint: dict[str, Any] = {}
         if (folder / "manifest.json").exists():
@@ -50,13 +51,12 @@ class FeatureStore:
         self._room = most_bytes - self.size()
 
     def _scan(self) -> None:
-        for index in (self.records, self._paths, self._by_content, self._branches, self._loose):
-            index.clear()
+        self.records, self._paths, self._loose, self._prefixes = {}, {}, {}, PrefixTree()
         children = defaultdict(list)
         for path in sorted(self.folder.glob("[!.]*.safetensors"), reverse=True):
             try:
                 records = self._shards.records(path)
-            except (SafetensorError, OSError, ValueError, KeyError, TypeError):
+            except (OSError, *DAMAGE):
                 log.warning("%s is damaged. Its states are captured again if they are needed.", path)
                 continue
             if path.name.startswith("loose"):
@@ -72,11 +72,7 @@ class FeatureStore:
 
     def _note(self, record: Record, path: Path) -> None:
         self.records[record.key], self._paths[record.key] = record, path
-        if (
-            self._by_content.setdefault(record.content, record) is record
-            and record.shared < record.length - 1
-        ):
-            self._branches.setdefault((record.parent, record.shared, record.branch), record)
+        self._prefixes.add(record)
 
     def __contains__(self, key: str) -> bool:
         return key in self.records
@@ -104,15 +100,12 @@ class FeatureStore:
 
     def read(self, key: str) -> Features:
         """The states are views of the mapped files: they cost nothing until they are used."""
-        record = owner = self.records[key]
+        record = self.records[key]
         pieces, stop = [], record.length - 1
-        while True:
+        for owner in self._prefixes.lineage(record):
             if owner.shared < stop:
                 pieces.append(self._aux(owner, stop - owner.shared))
                 stop = owner.shared
-            if owner.parent is None:
-                break
-            owner = self._by_content[owner.parent]
         teacher = {
             name: self._tensor(record, name)
             for name in record.fields
@@ -125,10 +118,16 @@ class FeatureStore:
         """Unmap the files, once what was read from them is gone, so that their pages stop counting as ours."""
         self._shards.close()
 
-    def _item(self, features: Features) -> Item:
-        fed, parent, shared = features.tokens[:-1], None, 0
-        while shared < len(fed) and (child := self._branches.get((parent, shared, int(fed[shared])))):
+    def _longest_prefix(self, fed: Tensor) -> tuple[str | None, int]:
+        """The content of the sample that shares the most leading tokens with `fed`, and how many."""
+        parent, shared = None, 0
+        while shared < len(fed) and (child := self._prefixes.child(parent, shared, int(fed[shared]))):
             parent, shared = child.content, common_prefix(fed, self.tokens(child.key)[:-1])
+        return parent, shared
+
+    def _encode(self, features: Features) -> StoredSample:
+        fed = features.tokens[:-1]
+        parent, shared = self._longest_prefix(fed)
         aux = self.rounded(torch.cat(features.aux_rows(shared, len(fed))))
         tensors = {
             "tokens": features.tokens.int(),
@@ -140,14 +139,14 @@ class FeatureStore:
             tensors |= {"final": features.final.bfloat16(), "log_norm": features.log_norm.float()}
         tokens = features.tokens.tolist()
         record = Record(
-            features.key,
-            digest(tokens),
-            len(tokens),
-            features.prompt_length,
-            parent,
-            shared,
-            tokens[shared],
-            list(tensors),
+            key=features.key,
+            content=digest(tokens),
+            length=len(tokens),
+            prompt_length=features.prompt_length,
+            parent=parent,
+            shared=shared,
+            branch=tokens[shared],
+            fields=list(tensors),
         )
         return record, tensors
 
@@ -155,7 +154,7 @@ class FeatureStore:
         """From the first sample that does not fit under the cap, the store is `full` and takes no more."""
         if self.full:
             return
-        record, tensors = self._item(features)
+        record, tensors = self._encode(features)
         size = HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())
         if size > self._room:
             self.full = True
@@ -177,20 +176,23 @@ class FeatureStore:
 
     def _rewrite(self, paths: list[Path]) -> None:
         """Replace files by one that holds those of their samples that are still in use."""
-        stored = [(path, record) for path in paths for record in self._shards.records(path)]
-        items = [
-            self._shards.item(path, record) for path, record in stored if self._paths.get(record.key) == path
+        samples = [
+            self._shards.sample(path, record)
+            for path in paths
+            for record in self._shards.records(path)
+            if self._paths.get(record.key) == path
         ]
-        merged = write_shard(self.folder, "shard", items, sync=True) if items else None
+        merged = write_shard(self.folder, "shard", samples, sync=True) if samples else None
         for path in paths:
             if path != merged:
                 self._shards.delete(path)
         if merged:
-            self._paths |= {record.key: merged for record, _ in items}
+            self._paths |= {record.key: merged for record, _ in samples}
 
     def remove(self, keys: Collection[str]) -> None:
         """Erase samples. Others that borrowed a prefix from them get their own copy of it first."""
-        self._room, self.full, room = math.inf, False, self._room + self.size()
+        cap = self._room + self.size()
+        self._room, self.full = math.inf, False
         lost = {self.records[key].content for key in keys if key in self}
         heirs = [
             self.read(key)
@@ -200,36 +202,28 @@ class FeatureStore:
         stale = {*keys, *(heir.key for heir in heirs)}
         for key in stale:
             self._paths.pop(key, None)
-        self._by_content = {
-            content: record for content, record in self._by_content.items() if record.key not in stale
-        }
-        self._branches = {
-            place: record for place, record in self._branches.items() if record.key not in stale
-        }
-        self._branches = {place: record for place, record in self._branches.items() if self._rooted(record)}
+        self._prefixes.remove(stale)
         for heir in heirs:
             self.add(heir)
+        self._erase(stale)
+        self._scan()
+        self._room = cap - self.size()
+
+    def _erase(self, stale: set[str]) -> None:
+        """Rewrite the files that hold old copies of these samples. Damaged files might, so they go too."""
         for path in list(self.folder.glob("*.safetensors")):
             try:
                 affected = any(record.key in stale for record in self._shards.records(path))
-            except (SafetensorError, ValueError, KeyError, TypeError):
+            except DAMAGE:
                 self._shards.delete(path)
                 continue
             if affected:
                 self._rewrite([path])
-        self._scan()
-        self._room = room - self.size()
-
-    def _rooted(self, record: Record | None) -> bool:
-        while record is not None and record.parent is not None:
-            record = self._by_content.get(record.parent)
-        return record is not None
 
     def borrow(self, other: "FeatureStore", keys: Iterable[str]) -> None:
         """Take on another store's files by hard links, or where those would not suit, copy `keys`."""
-        if self._room < math.inf or other.fingerprint.get("store.dtype") != self.fingerprint.get(
-            "store.dtype"
-        ):
+        same_dtype = other.fingerprint.get("store.dtype") == self.fingerprint.get("store.dtype")
+        if self._room < math.inf or not same_dtype:
             for key in keys:
                 if key in other and key not in self and not self.full:
                     self.add(other.read(key))

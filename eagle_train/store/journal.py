@@ -15,11 +15,17 @@ JOURNAL_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexedReply:
+    """Where a reply's line starts in the journal, and its counts."""
+
     offset: int
     prompt_tokens: int
     reply_tokens: int
     cut: bool
+
+
+def _indexed(offset: int, sample: Sample) -> IndexedReply:
+    return IndexedReply(offset, len(sample.prompt), len(sample.reply), sample.cut)
 
 
 def _encode(sample: Sample) -> bytes:
@@ -35,9 +41,10 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.entries: dict[str, Entry] = {}
-        for offset, sample in self._scan():
-            self._note(offset, sample)
+        self.entries = self._index()
+
+    def _index(self) -> dict[str, IndexedReply]:
+        return {sample.key: _indexed(offset, sample) for offset, sample in self._scan()}
 
     def _decode(self, line: bytes) -> Sample:
         row = json.loads(line)
@@ -57,9 +64,6 @@ class Journal:
                     log.warning("%s, line %d is incomplete, and is left out.", self.path, number)
                 offset += len(line)
 
-    def _note(self, offset: int, sample: Sample) -> None:
-        self.entries[sample.key] = Entry(offset, len(sample.prompt), len(sample.reply), sample.cut)
-
     def __contains__(self, key: str) -> bool:
         return key in self.entries
 
@@ -74,7 +78,7 @@ class Journal:
                     stream.write(b"\n")
             offset = stream.tell()
             stream.write(_encode(sample))
-        self._note(offset, sample)
+        self.entries[sample.key] = _indexed(offset, sample)
 
     def read(self, key: str) -> Sample:
         with self.path.open("rb") as stream:
@@ -85,6 +89,4 @@ class Journal:
         """Rewrite the file without these replies, and without incomplete lines."""
         with atomic(self.path) as partial, partial.open("wb") as stream:
             stream.writelines(_encode(sample) for _, sample in self._scan() if sample.key not in keys)
-        self.entries.clear()
-        for offset, sample in self._scan():
-            self._note(offset, sample)
+        self.entries = self._index()

@@ -1,19 +1,20 @@
 """A shard: a safetensors file of samples, which describes itself in its metadata."""
 
 import json
-from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle_train.files import atomic, digest
 
 OPEN_AT_ONCE = 64
+DAMAGE = (SafetensorError, ValueError, KeyError, TypeError)
+"""What reading a damaged shard raises."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class Record:
     fields: list[str]
 
 
-Item = tuple[Record, dict[str, Tensor]]
+StoredSample = tuple[Record, dict[str, Tensor]]
 
 
-def write_shard(folder: Path, kind: str, items: Iterable[Item], *, sync: bool) -> Path:
+def write_shard(folder: Path, kind: str, samples: Iterable[StoredSample], *, sync: bool) -> Path:
     records = []
     tensors: dict[str, Tensor] = {}
-    for record, values in items:
+    for record, values in samples:
         records.append(asdict(record))
         tensors |= {f"{record.key}.{name}": value.contiguous() for name, value in values.items()}
     path = folder / f"{kind}-{digest(records)}.safetensors"
@@ -52,14 +53,7 @@ class Shards:
     """Memory-mapped reading, with the latest few files kept open."""
 
     def __init__(self) -> None:
-        self._open: OrderedDict[Path, Any] = OrderedDict()
-
-    def _file(self, path: Path) -> Any:
-        file = self._open.pop(path, None) or safe_open(path, "pt")
-        self._open[path] = file
-        while len(self._open) > OPEN_AT_ONCE:
-            self._open.popitem(last=False)
-        return file
+        self._file = lru_cache(OPEN_AT_ONCE)(lambda path: safe_open(path, "pt"))
 
     def records(self, path: Path) -> list[Record]:
         return [Record(**fields) for fields in json.loads(self._file(path).metadata()["records"])]
@@ -67,12 +61,12 @@ class Shards:
     def tensor(self, path: Path, record: Record, name: str) -> Tensor:
         return self._file(path).get_tensor(f"{record.key}.{name}")
 
-    def item(self, path: Path, record: Record) -> Item:
+    def sample(self, path: Path, record: Record) -> StoredSample:
         return record, {name: self.tensor(path, record, name) for name in record.fields}
 
     def close(self) -> None:
-        self._open.clear()
+        self._file.cache_clear()
 
     def delete(self, path: Path) -> None:
-        self._open.pop(path, None)
+        self.close()
         path.unlink(missing_ok=True)
