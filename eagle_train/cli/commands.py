@@ -1,20 +1,19 @@
-"""Every command, in the order of `--help`.
-
-A command's parameters are named after those of its function in `eagle_train`, so it hands them on whole, as
-`locals()`.
-"""
+"""Every command, in the order of `--help`."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 from eagle_train.cli import options as o
 from eagle_train.cli import show
 from eagle_train.cli.common import execute, explained
+from eagle_train.cli.options import REQUIRED, argument, option, switch
 from eagle_train.errors import InputError
 
 STAGES = {
@@ -44,190 +43,23 @@ def _root(
     """Train an EAGLE-3 draft head on your own LLM traffic, and prove it before you deploy it."""
 
 
-def stage(
-    context: typer.Context,
-    out: Annotated[Path, typer.Option("--out", metavar="RUN", help="The run's folder.")],
-    recipe: o.RecipeArgument = None,
-    traffic: o.Traffic = None,
-    target: o.Target = None,
-    server: o.Server = None,
-    init: o.Init = None,
-    replay: o.Replay = None,
-    from_run: o.From = None,
-    limit: o.Limit = None,
-    max_tokens: o.MaxTokens = None,
-    temperature: o.Temperature = None,
-    epochs: o.Epochs = None,
-    nproc: o.Nproc = None,
-    k: o.Drafts = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
+def command(
+    name: str, text: str, run: Callable[..., None], *parameters: Parameter | tuple[Parameter, ...]
 ) -> None:
-    flags = dict(locals())
-    name = flags.pop("context").info_name
-    execute(name, show.distill if name == "distill" else show.stage, **flags)
+    """typer reads a command's flags from its signature, so this gives `run` one."""
+
+    def function(**flags: Any) -> None:
+        run(**flags)
+
+    groups = (each if isinstance(each, tuple) else (each,) for each in (*parameters, o.OUTPUT))
+    function.__signature__ = Signature([each for group in groups for each in group])  # type: ignore[attr-defined]
+    app.command(name, help=text)(function)
 
 
-for _name, _help in STAGES.items():
-    app.command(_name, help=_help)(stage)
-
-
-@app.command()
-def plan(
-    recipe: o.RecipeArgument = None,
-    target: o.Target = None,
-    traffic: o.Traffic = None,
-    init: o.Init = None,
-    out: Annotated[
-        Path, typer.Option("--out", metavar="RUN", help="Where the run would go. Nothing is written.")
-    ] = Path(),
-    sample: Annotated[
-        int,
-        typer.Option(metavar="N", min=0, help="Have the target answer N requests, to measure its replies."),
-    ] = 0,
-    server: o.Server = None,
-    limit: o.Limit = None,
-    max_tokens: o.MaxTokens = None,
-    temperature: o.Temperature = None,
-    epochs: o.Epochs = None,
-    nproc: o.Nproc = None,
-    k: o.Drafts = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Show the head that distill would make, the vLLM commands, and the disk and memory needed."""
-    execute("plan", show.plan, **locals())
-
-
-@app.command()
-def recipes(
-    name: Annotated[str | None, typer.Argument(metavar="NAME", help="A recipe to print.")] = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """List the built-in recipes, or print one to edit."""
-    execute("recipes", show.recipes, **locals())
-
-
-@app.command()
-def ingest(
-    paths: Annotated[
-        list[str],
-        typer.Argument(metavar="PATH...", help="Files, folders, globs, - for stdin, or hf:OWNER/NAME."),
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The OpenAI chat JSONL file to write.")],
-    recipe: Annotated[str | None, typer.Option(help="A recipe whose traffic section applies.")] = None,
-    limit: Annotated[int | None, typer.Option(help="Sample this many conversations.")] = None,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Read logs in any supported format, show what they hold, and write them as conversations."""
-    execute("ingest", show.ingested, **locals())
-
-
-@app.command("eval")
-def evaluate(
-    head: o.Head,
-    target: o.Target = None,
-    traffic: o.Traffic = None,
-    k: o.Drafts = None,
-    server: o.Server = None,
-    from_run: o.From = None,
-    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write this HTML report.")] = None,
-    recipe: o.RecipeOption = None,
-    limit: o.Limit = None,
-    max_tokens: o.MaxTokens = None,
-    temperature: o.Temperature = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Measure a head's acceptance on some traffic, counting rounds as vLLM does."""
-    execute("evaluate", show.evaluation, **locals())
-
-
-@app.command()
-def verify(
-    head: o.Head,
-    target: o.Target = None,
-    config_only: Annotated[bool, typer.Option("--config-only", help="Read only the two configs.")] = False,
-    max_model_len: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The context at which you serve.")
-    ] = None,
-    draft_max_model_len: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Any max_model_len in your --speculative-config.")
-    ] = None,
-    server: o.Server = None,
-    traffic: o.Traffic = None,
-    k: o.Drafts = None,
-    recipe: o.RecipeOption = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Check that a head is safe to serve with this target. Exits with 1 on an error."""
-    execute("verify", show.verification, **locals())
-
-
-@app.command()
-def diagnose(
-    head: Annotated[str | None, typer.Argument(metavar="HEAD", help="A head's folder or Hub id.")] = None,
-    target: o.Target = None,
-    traffic: o.Traffic = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="LOG_OR_URL", help="A vLLM or SGLang log, or the server's URL.")
-    ] = None,
-    k: o.Drafts = None,
-    server: o.Server = None,
-    from_run: o.From = None,
-    recipe: o.RecipeOption = None,
-    limit: o.Limit = None,
-    max_tokens: o.MaxTokens = None,
-    temperature: o.Temperature = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Say why acceptance is low, by experiment or from a server's metrics. Exits with 1 on an error."""
-    execute("diagnose", show.diagnosis, **locals())
-
-
-@app.command()
-def generate(
-    head: o.Head,
-    prompt: Annotated[list[str], typer.Option("--prompt", metavar="TEXT", help="A user's message. Repeats.")],
-    target: o.Target = None,
-    k: o.Drafts = None,
-    tree: Annotated[int | None, typer.Option(metavar="N", help="Draft a tree of N tokens, k deep.")] = None,
-    rule: Annotated[o.Rule, typer.Option(help="How drafts are chosen above temperature 0.")] = "greedy",
-    stream: Annotated[bool, typer.Option("--stream", help="Print one prompt's reply as it is made.")] = False,
-    recipe: o.RecipeOption = None,
-    max_tokens: o.MaxTokens = None,
-    temperature: o.Temperature = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Answer prompts by speculative decoding."""
-    flags = dict(locals())
-    if flags.pop("stream"):
-        with explained(debug):
-            if as_json or len(prompt) > 1:
+def _generate(stream: bool, **flags: Any) -> None:
+    if stream:
+        with explained(flags["debug"]):
+            if flags["as_json"] or len(flags["prompt"]) > 1:
                 raise InputError(
                     "--stream prints one reply as plain text", "Give one --prompt, and no --json."
                 )
@@ -236,49 +68,117 @@ def generate(
     execute("generate", partial(show.replies, streamed=stream), **flags)
 
 
-@app.command()
-def export(
-    head: o.Head,
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder.")],
-    layout: Annotated[o.Layout, typer.Option(help="Both engines load the flat one.")] = "flat",
-    target: o.Target = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Write any EAGLE-3 head again, in the flat or the speculators layout."""
-    execute("export", show.EXPORTED.format_map, **locals())
-
-
-@app.command()
-def push(
-    head: o.Head,
-    repo: Annotated[
-        str, typer.Argument(metavar="REPO", help="OWNER/NAME on the Hub, with an optional @branch.")
-    ],
-    target: o.Target = None,
-    public: Annotated[bool, typer.Option("--public", help="Let anyone download it.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the files and the card, and send nothing.")
-    ] = False,
-    recipe: o.RecipeOption = None,
-    hf_overrides: o.Overrides = None,
-    trust_remote_code: o.Trust = False,
-    settings: o.Set = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Verify a head, and upload it with a model card. The repository is private unless you say --public."""
-    execute("push", show.pushed, **locals())
-
-
-@app.command()
-def forget(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")],
-    conversations: Annotated[
-        list[str], typer.Argument(metavar="ID...", help="Conversation ids, as ingest writes them.")
-    ],
-    as_json: o.Json = False,
-    debug: o.Debug = False,
-) -> None:
-    """Erase conversations from a run: their replies, their states and the checkpoints trained on them."""
-    execute("forget", show.FORGOTTEN.format_map, **locals())
+for stage, text in STAGES.items():
+    command(
+        stage,
+        text,
+        partial(execute, stage, show.distill if stage == "distill" else show.stage),
+        option("out", Path, "--out RUN", "The run's folder.", REQUIRED),
+        (o.RECIPE_FIRST, o.TRAFFIC, o.TARGET, o.SERVER, o.INIT),
+        option("replay", list[str], "--replay PATH", "Older traffic to mix in, against forgetting. Repeats."),
+        (o.FROM, o.LIMIT, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
+    )
+command(
+    "plan",
+    "Show the head that distill would make, the vLLM commands, and the disk and memory needed.",
+    partial(execute, "plan", show.plan),
+    (o.RECIPE_FIRST, o.TARGET, o.TRAFFIC, o.INIT),
+    option("out", Path, "--out RUN", "Where the run would go. Nothing is written.", Path()),
+    option(
+        "sample", int, "--sample N", "Have the target answer N requests, to measure its replies.", 0, min=0
+    ),
+    (o.SERVER, o.LIMIT, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
+)
+command(
+    "recipes",
+    "List the built-in recipes, or print one to edit.",
+    partial(execute, "recipes", show.recipes),
+    argument("name", str, "NAME", "A recipe to print.", None),
+)
+command(
+    "ingest",
+    "Read logs in any supported format, show what they hold, and write them as conversations.",
+    partial(execute, "ingest", show.ingested),
+    argument("paths", list[str], "PATH...", "Files, folders, globs, - for stdin, or hf:OWNER/NAME."),
+    option("out", Path, "--out FILE", "The OpenAI chat JSONL file to write.", REQUIRED),
+    option("recipe", str, "--recipe", "A recipe whose traffic section applies."),
+    option("limit", int, "--limit", "Sample this many conversations."),
+    o.SET,
+)
+command(
+    "eval",
+    "Measure a head's acceptance on some traffic, counting rounds as vLLM does.",
+    partial(execute, "evaluate", show.evaluation),
+    (o.HEAD, o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM),
+    option("report", Path, "--report FILE", "Also write this HTML report."),
+    (o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
+)
+command(
+    "verify",
+    "Check that a head is safe to serve with this target. Exits with 1 on an error.",
+    partial(execute, "verify", show.verification),
+    (o.HEAD, o.TARGET),
+    switch("config_only", "--config-only", "Read only the two configs."),
+    option("max_model_len", int, "--max-model-len N", "The context at which you serve.", min=1),
+    option(
+        "draft_max_model_len",
+        int,
+        "--draft-max-model-len N",
+        "Any max_model_len in your --speculative-config.",
+        min=1,
+    ),
+    (o.SERVER, o.TRAFFIC, o.K, o.RECIPE, *o.SETTINGS),
+)
+command(
+    "diagnose",
+    "Say why acceptance is low, by experiment or from a server's metrics. Exits with 1 on an error.",
+    partial(execute, "diagnose", show.diagnosis),
+    (o.HEAD.replace(default=None), o.TARGET, o.TRAFFIC),
+    option("metrics", str, "--metrics LOG_OR_URL", "A vLLM or SGLang log, or the server's URL."),
+    (o.K, o.SERVER, o.FROM, o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
+)
+command(
+    "generate",
+    "Answer prompts by speculative decoding.",
+    _generate,
+    o.HEAD,
+    option("prompt", list[str], "--prompt TEXT", "A user's message. Repeats.", REQUIRED),
+    (o.TARGET, o.K),
+    option("tree", int, "--tree N", "Draft a tree of N tokens, k deep."),
+    option(
+        "rule",
+        Literal["greedy", "probabilistic"],
+        "--rule",
+        "How drafts are chosen above temperature 0.",
+        "greedy",
+    ),
+    switch("stream", "--stream", "Print one prompt's reply as it is made."),
+    (o.RECIPE, *o.REPLIES, *o.SETTINGS),
+)
+command(
+    "export",
+    "Write any EAGLE-3 head again, in the flat or the speculators layout.",
+    partial(execute, "export", show.EXPORTED.format_map),
+    o.HEAD,
+    option("out", Path, "--out DIR", "A new folder.", REQUIRED),
+    option("layout", Literal["flat", "speculators"], "--layout", "Both engines load the flat one.", "flat"),
+    o.TARGET,
+)
+command(
+    "push",
+    "Verify a head, and upload it with a model card. The repository is private unless you say --public.",
+    partial(execute, "push", show.pushed),
+    o.HEAD,
+    argument("repo", str, "REPO", "OWNER/NAME on the Hub, with an optional @branch."),
+    o.TARGET,
+    switch("public", "--public", "Let anyone download it."),
+    switch("dry_run", "--dry-run", "Show the files and the card, and send nothing."),
+    (o.RECIPE, *o.SETTINGS),
+)
+command(
+    "forget",
+    "Erase conversations from a run: their replies, their states and the checkpoints trained on them.",
+    partial(execute, "forget", show.FORGOTTEN.format_map),
+    argument("run", Path, "RUN", "The run's folder."),
+    argument("conversations", list[str], "ID...", "Conversation ids, as ingest writes them."),
+)

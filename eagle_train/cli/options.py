@@ -1,53 +1,60 @@
-"""Arguments that mean the same in every command that has them."""
+"""The arguments and flags that several commands share."""
 
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
-Layout = Literal["flat", "speculators"]
-Rule = Literal["greedy", "probabilistic"]
+REQUIRED = Parameter.empty
 
-Head = Annotated[str, typer.Argument(metavar="HEAD", help="A head's folder or Hub id.")]
-RecipeArgument = Annotated[
-    str | None, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in recipe's name.")
-]
-RecipeOption = Annotated[
-    str | None, typer.Option("--recipe", metavar="RECIPE", help="A YAML file, or a built-in recipe's name.")
-]
-Target = Annotated[
-    str | None, typer.Option("--target", metavar="MODEL", help="The served model: a folder or a Hub id.")
-]
-Traffic = Annotated[
-    list[str] | None, typer.Option("--traffic", metavar="PATH", help="Logs: a file, folder or glob. Repeats.")
-]
-Replay = Annotated[
-    list[str] | None,
-    typer.Option("--replay", metavar="PATH", help="Older traffic to mix in, against forgetting. Repeats."),
-]
-Server = Annotated[
-    list[str] | None, typer.Option("--server", metavar="URL", help="A vLLM server of the target. Repeats.")
-]
-Init = Annotated[str | None, typer.Option("--init", metavar="HEAD", help="Continue this head.")]
-From = Annotated[
-    Path | None, typer.Option("--from", metavar="RUN", help="Reuse this run's replies and states.")
-]
-Overrides = Annotated[
-    str | None, typer.Option("--hf-overrides", metavar="JSON", help="The config overrides that vLLM gets.")
-]
-Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the target's own Python code run.")]
-Limit = Annotated[int | None, typer.Option("--limit", metavar="N", help="Sample this many conversations.")]
-MaxTokens = Annotated[int | None, typer.Option("--max-tokens", metavar="N", help="The longest reply.")]
-Temperature = Annotated[
-    float | None, typer.Option("--temperature", metavar="T", help="For requests that set none.")
-]
-Epochs = Annotated[int | None, typer.Option("--epochs", metavar="N", help="Passes over the training split.")]
-Nproc = Annotated[
-    int | None, typer.Option("--nproc", metavar="N", help="Ranks on this node. By default, all its GPUs.")
-]
-Drafts = Annotated[int | None, typer.Option("-k", metavar="N", help="Drafts in a round. 3 by default.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks. They may quote traffic.")]
-Set = Annotated[
-    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Set any recipe key. Repeats.")
-]
+
+def _parameter(name: str, kind: Any, default: Any, info: Any) -> Parameter:
+    """`name` is the keyword of the command's function in `eagle_train`."""
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+def argument(name: str, kind: Any, metavar: str, text: str, default: Any = REQUIRED) -> Parameter:
+    return _parameter(name, kind, default, typer.Argument(metavar=metavar, help=text))
+
+
+def option(name: str, kind: Any, usage: str, text: str, default: Any = None, **limits: Any) -> Parameter:
+    flag, *metavar = usage.split()
+    return _parameter(
+        name, kind, default, typer.Option(flag, metavar="".join(metavar) or None, help=text, **limits)
+    )
+
+
+def switch(name: str, flag: str, text: str) -> Parameter:
+    return option(name, bool, flag, text, False)
+
+
+HEAD = argument("head", str, "HEAD", "A head's folder or Hub id.")
+RECIPE_FIRST = argument("recipe", str, "RECIPE", "A YAML file, or a built-in recipe's name.", None)
+RECIPE = option("recipe", str, "--recipe RECIPE", "A YAML file, or a built-in recipe's name.")
+TARGET = option("target", str, "--target MODEL", "The served model: a folder or a Hub id.")
+TRAFFIC = option("traffic", list[str], "--traffic PATH", "Logs: a file, folder or glob. Repeats.")
+SERVER = option("server", list[str], "--server URL", "A vLLM server of the target. Repeats.")
+INIT = option("init", str, "--init HEAD", "Continue this head.")
+FROM = option("from_run", Path, "--from RUN", "Reuse this run's replies and states.")
+LIMIT = option("limit", int, "--limit N", "Sample this many conversations.")
+K = option("k", int, "-k N", "Drafts in a round. 3 by default.")
+SET = option("settings", list[str], "--set SECTION.KEY=VALUE", "Set any recipe key. Repeats.")
+
+REPLIES = (
+    option("max_tokens", int, "--max-tokens N", "The longest reply."),
+    option("temperature", float, "--temperature T", "For requests that set none."),
+)
+TRAINING = (
+    option("epochs", int, "--epochs N", "Passes over the training split."),
+    option("nproc", int, "--nproc N", "Ranks on this node. By default, all its GPUs."),
+)
+SETTINGS = (
+    option("hf_overrides", str, "--hf-overrides JSON", "The config overrides that vLLM gets."),
+    switch("trust_remote_code", "--trust-remote-code", "Let the target's own Python code run."),
+    SET,
+)
+OUTPUT = (
+    switch("as_json", "--json", "Print the result as one JSON object."),
+    switch("debug", "--debug", "Show tracebacks. They may quote traffic."),
+)

@@ -5,10 +5,9 @@ import stat
 import traceback
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from eagle_train.cli.ingest import ingest as command
+from eagle_train.cli import app
 from eagle_train.commands.ingest import ingest
 from eagle_train.errors import InputError
 from eagle_train.progress import log
@@ -30,9 +29,7 @@ FAULTY = [
 def invoke(monkeypatch):
     for name in ("handlers", "propagate", "level"):
         monkeypatch.setattr(log, name, getattr(log, name))
-    app = typer.Typer()
-    app.command()(command)
-    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
+    return lambda *arguments: CliRunner().invoke(app, ["ingest", *map(str, arguments)])
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
