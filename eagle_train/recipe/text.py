@@ -1,6 +1,5 @@
 """Parse YAML as people save it."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -37,7 +36,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse(text: str, where: str) -> Any:
+def parse(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -53,16 +52,11 @@ def read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as stream:
             data = stream.read(LARGEST_RECIPE + 1)
-        if len(data) > LARGEST_RECIPE:
-            raise InputError(f"{path} is over 1 MB, too large for a recipe", "Pass traffic with --traffic.")
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}", "Check the path.") from error
-    except UnicodeError as error:
-        raise InputError(f"The recipe {path} is neither UTF-8 nor UTF-16", "Save it as UTF-8.") from error
-    content = parse(text, str(path))
+    if len(data) > LARGEST_RECIPE:
+        raise InputError(f"{path} is over 1 MB, too large for a recipe", "Pass traffic with --traffic.")
+    content = parse(data, str(path))
     if not isinstance(content, dict):
         raise InputError(
             f"{path} is empty, or is not a recipe", "A recipe maps sections, such as `train:`, to their keys."
