@@ -12,7 +12,7 @@ from eagle_train.errors import InputError
 from eagle_train.recipe.model import ServerSettings
 from eagle_train.teacher.served.counters import Counters, parse_counters
 from eagle_train.teacher.served.http import Fault, Server
-from eagle_train.traffic.containers.streams import open_stream, read_text
+from eagle_train.traffic.containers.streams import decode, lines, open_bytes
 
 SECONDS_TO_WATCH = 5.0
 SGLANG_STEPS_A_LINE = 40
@@ -129,14 +129,10 @@ def read_intervals(source: str) -> list[Interval]:
     if source.startswith(("http://", "https://")):
         intervals = _watch(source)
     else:
-        with open_stream(source) as stream:
-            lines = read_text(source, stream).lines()
-            intervals = list(
-                _log(
-                    line[:LONGEST_LINE].replace("\xa0", " ") if isinstance(line, str) else ""
-                    for line in lines
-                )
-            )
+        with open_bytes(source) as data:
+            text, _ = decode(source, data)
+            readable = (line if isinstance(line, str) else "" for line in lines(text))
+            intervals = list(_log(line[:LONGEST_LINE].replace("\xa0", " ") for line in readable))
     if not intervals:
         raise InputError(
             f"{source} shows no speculative decoding",

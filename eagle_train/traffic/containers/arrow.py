@@ -1,16 +1,16 @@
 """Parquet and Arrow files, and Hub datasets."""
 
+import io
 import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from eagle_train.errors import InputError, first_line
 from eagle_train.traffic.containers.paths import HUB, STDIN
-from eagle_train.traffic.containers.streams import Stream
+from eagle_train.traffic.containers.streams import Content
 from eagle_train.traffic.skips import Unusable
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -40,37 +40,36 @@ def _rows(batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         yield number + 1, Unusable("damaged_file")
 
 
-def file_rows(name: str, stream: Stream) -> Iterator[tuple[int, Any]]:
-    import pyarrow
+def _batches(file: IO[bytes]) -> Iterator[Any]:
     import pyarrow.parquet
 
-    def batches(file: Any) -> Iterator[Any]:
-        if stream.head.startswith(_PARQUET):
-            parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
-            yield from parquet.iter_batches(_BATCH_ROWS, use_threads=False)
-        else:
-            file.seek(8 if stream.head.startswith(_ARROW_FILE) else 0)
-            yield from pyarrow.ipc.open_stream(file)
+    magic = file.read(8)
+    if magic.startswith(_PARQUET):
+        parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+        yield from parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+    else:
+        file.seek(8 if magic.startswith(_ARROW_FILE) else 0)
+        yield from pyarrow.ipc.open_stream(file)
 
-    with ExitStack() as stack:
-        path = Path(name).expanduser()
-        if name != STDIN and path.is_file() and not stream.packed:
-            yield from _rows(batches(stack.enter_context(path.open("rb"))))
-        else:  # Parquet is read from its end.
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, copy)
-            yield from _rows(batches(copy))
+
+def file_rows(name: str, data: "io.BufferedReader[Content]") -> Iterator[tuple[int, Any]]:
+    path = Path(name).expanduser()
+    if name != STDIN and path.is_file() and not data.raw.codec:
+        with path.open("rb") as file:
+            yield from _rows(_batches(file))
+    else:  # Parquet is read from its end.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(data, copy)
+            copy.seek(0)
+            yield from _rows(_batches(copy))
 
 
 def hub_rows(name: str) -> Iterator[tuple[int, Any]]:
     """`hf:OWNER/NAME[@REVISION][:CONFIG[:SPLIT]]`, streamed."""
+    import datasets
+
     repository, config, split, *_ = *name.removeprefix(HUB).removeprefix("//datasets/").split(":"), "", ""
     repository, _, revision = repository.partition("@")
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(f"{name} needs the datasets package", "Run `pip install datasets`.") from None
-
     logger = logging.getLogger("datasets")
     level = logger.level
     logger.setLevel(logging.CRITICAL)  # It logs rows that it cannot parse.

@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from operator import itemgetter
-from typing import Any
+from typing import Any, TextIO
 
-from eagle_train.traffic.containers.streams import Text
+from eagle_train.traffic.containers.streams import lines
 from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
 from eagle_train.traffic.values import UNDECODABLE, parse, plain
 
@@ -21,9 +20,9 @@ _BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\[{])|([\]}])')
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
-def is_document(head: str) -> bool:
+def is_document(preview: str) -> bool:
     """Whether values run over several lines, or one list runs on, rather than each line being a value."""
-    first, newline, rest = head[_end(_COMMENTS, head, 0) :].partition("\n")
+    first, newline, rest = preview[_end(_COMMENTS, preview, 0) :].partition("\n")
     first = first.rstrip()
     if _JSON_LIST.match(first) and not first.startswith("[[["):
         return not (newline and first.endswith("]") and rest.strip())
@@ -56,8 +55,8 @@ def _line_values(line: str) -> Iterator[Any]:
             yield _repaired(line) if end == 0 and fault.reason == "malformed" else Unusable(fault.reason)
 
 
-def line_rows(text: Text) -> Iterator[tuple[int, Any]]:
-    for number, line in filter(itemgetter(1), enumerate(text.lines(), 1)):
+def line_rows(text: TextIO) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines(text), 1):
         if isinstance(line, Unusable):
             yield number, line
         elif line := line.strip(_PADDING):
@@ -111,8 +110,8 @@ def _next_row(buffer: str, start: int, final: bool) -> tuple[Any, int] | None:
     return (Unusable("malformed"), following) if following >= 0 else None
 
 
-def document_rows(text: Text) -> Iterator[tuple[int, Any]]:
-    """The items of top-level lists, and top-level objects, holding one at a time."""
+def document_rows(text: TextIO) -> Iterator[tuple[int, Any]]:
+    """The elements of top-level lists, and top-level objects, holding one at a time."""
     buffer, at, line = "", 0, 1
     in_list = final = False
     while True:

@@ -3,9 +3,9 @@
 import csv
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
-from eagle_train.traffic.containers.streams import Text
+from eagle_train.traffic.containers.streams import lines
 from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
 from eagle_train.traffic.values import UNDECODABLE, field_name
 
@@ -22,9 +22,9 @@ class Header(NamedTuple):
     """A space follows each delimiter."""
 
 
-def find_header(head: str, is_header: IsHeader) -> Header | None:
+def find_header(preview: str, is_header: IsHeader) -> Header | None:
     """The first line that, under some delimiter, names the columns of a known format."""
-    for number, line in enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
+    for number, line in enumerate(preview.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
         if len(line) > 2**16 or line.lstrip().startswith("{"):
             return None
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
@@ -46,20 +46,20 @@ def _row(cells: list[str], names: list[str]) -> dict[str, str] | Unusable:
     return row
 
 
-def rows(text: Text, header: Header) -> Iterator[tuple[int, Any]]:
+def rows(text: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     names = [field_name(name) for name in header.names]
     while not names[-1]:
         names.pop()
     too_long = False
 
-    def lines() -> Iterator[str]:
+    def body() -> Iterator[str]:
         nonlocal too_long
-        for line in islice(text.lines(), header.line, None):
+        for line in islice(lines(text), header.line, None):
             too_long |= isinstance(line, Unusable)
-            yield "\n" if isinstance(line, Unusable) else line.lstrip("\ufeff\x1a") + "\n"
+            yield "\n" if isinstance(line, Unusable) else line.lstrip("\ufeff\x1a")
 
-    reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    reader = csv.reader(body(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
     while True:
         line, too_long = header.line + reader.line_num + 1, False
         try:
