@@ -27,6 +27,10 @@ def as_keyed(message: Message) -> Message:
     return message | {"role": "system"} if message["role"] == "developer" else message
 
 
+def positions(messages: list[Message], role: str) -> tuple[int, ...]:
+    return tuple(at for at, message in enumerate(messages) if message["role"] == role)
+
+
 def tool_call(name: Any, arguments: Any, call_id: Any = None) -> dict[str, Any]:
     """Arguments that are not an object become an empty one, as in vLLM."""
     if not isinstance(name, str):

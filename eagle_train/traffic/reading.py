@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 from eagle_train.errors import InputError
@@ -19,7 +20,7 @@ from eagle_train.traffic.messages import pair_calls
 from eagle_train.traffic.parameters import read_sampling
 from eagle_train.traffic.redact import redact
 from eagle_train.traffic.skips import PLACES_KEPT, Skips, Unusable
-from eagle_train.traffic.spool import Spool
+from eagle_train.traffic.spool import Shelf, Spool
 from eagle_train.traffic.values import field_name, with_field_names
 
 _LAYOUTS_REMEMBERED = 4096
@@ -34,6 +35,7 @@ class Reading:
         self._next_report = time.monotonic() + SECONDS_BETWEEN_LINES
         self._redact = settings.redact
         self._indexer = Indexer(settings.keep_replies)
+        self._shelves = ExitStack()
         self._readers = [Mapped(self, settings.fields), *(reader(self) for reader in READERS)]
         self._layouts: dict[tuple[str, ...], tuple[Reader | None, bool]] = {}
 
@@ -58,6 +60,9 @@ class Reading:
 
     def skip(self, reason: str, place: Place) -> None:
         self.skips.add(reason, place)
+
+    def shelf(self) -> Shelf:
+        return self._shelves.enter_context(closing(Shelf()))
 
     def _detect(self, names: Sequence[str]) -> Reader | None:
         fields = frozenset(map(field_name, names))
@@ -117,7 +122,7 @@ class Reading:
             self.skip("malformed", Place(file, strays[min(stray, len(strays) - 1)]))
 
     def read(self, paths: Sequence[str]) -> Index:
-        try:
+        with self._shelves:
             for file in expand(paths):
                 self.files += 1
                 try:
@@ -130,8 +135,5 @@ class Reading:
                     reader.end_file()
             for reader in self._readers:
                 reader.end()
-        finally:
-            for reader in self._readers:
-                reader.close()
         self.spool.seal()
         return self._indexer.finish()

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.spool import Shelf
 
 ROW_FAULTS = (Unusable, LookupError, TypeError, AttributeError, ValueError, RecursionError)
 """Readers take a row's shape for granted. These errors mean that it has another, and skip the row."""
@@ -21,6 +22,9 @@ class Sink(Protocol):
     def add(self, entry: Entry, place: Place, format_name: str) -> None: ...
 
     def skip(self, reason: str, place: Place) -> None: ...
+
+    def shelf(self) -> Shelf:
+        """A new one, which lasts until all the files are read."""
 
 
 class Reader:
@@ -50,10 +54,7 @@ class Reader:
     def end(self) -> None:
         """Emit what was held back for the other files."""
 
-    def close(self) -> None:
-        """Release temporary storage."""
-
-    def emit(self, entry: Entry, place: Place, format_name: str | None = None) -> None:
+    def emit(self, entry: Entry, place: Place, format_name: str = "") -> None:
         self.sink.add(entry, place, format_name or self.name)
 
     @contextmanager

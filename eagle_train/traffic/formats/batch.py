@@ -5,7 +5,6 @@ from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Sink
 from eagle_train.traffic.formats.exchange import ChainReader
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.spool import Shelf
 from eagle_train.traffic.values import nested
 
 
@@ -15,7 +14,7 @@ class Batch(ChainReader):
 
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
-        self._requests, self._results = Shelf(), Shelf()
+        self._requests, self._results = sink.shelf(), sink.shelf()
 
     def read(self, row: Row, place: Place) -> None:
         if body := nested(row.get("body") or row.get("params")):
@@ -33,13 +32,8 @@ class Batch(ChainReader):
             certain = len(results) == 1 and len(self._requests.get(key, 2)) == 1
             response = results[0][0] if certain else None
             with self.blaming(place):
-                self.chains.add(from_body(body, response), body, response, place, self.name)
+                self.emit_chained(from_body(body, response), body, response, place)
         for key, (_, place) in self._results.items():
             if not self._requests.get(key, 1):
                 self.sink.skip("missing_request", place)
         super().end()
-
-    def close(self) -> None:
-        self._requests.close()
-        self._results.close()
-        super().close()

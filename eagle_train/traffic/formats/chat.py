@@ -4,7 +4,6 @@ from eagle_train.traffic.bodies import from_body, session_of
 from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.rows import from_row
-from eagle_train.traffic.spool import Shelf
 from eagle_train.traffic.values import identifier
 
 
@@ -27,7 +26,7 @@ class MessageRows(Reader):
 
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
-        self._shelf = Shelf()
+        self._shelf = sink.shelf()
         self._starts: dict[str, Place] = {}
 
     def read(self, row: Row, place: Place) -> None:
@@ -41,6 +40,3 @@ class MessageRows(Reader):
             with self.blaming(place):
                 self.emit(from_body({"messages": self._shelf.pop(session), "session_id": session}), place)
         self._starts.clear()
-
-    def close(self) -> None:
-        self._shelf.close()

@@ -6,6 +6,7 @@ from typing import Any
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, Sink, reason_for
 from eagle_train.traffic.messages import read_messages
+from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import identifier
 
 _BOOKKEEPING = ("leaf_uuid", "snapshot", "session_id", "message_id")
@@ -79,20 +80,15 @@ class ClaudeCode(Reader):
             if node.parent in broken:
                 broken.add(node)
                 continue
-            reason = "missing_history" if node.orphan else None
             try:
-                for raw in (
-                    {"role": node.role, "content": node.blocks},
-                    {"role": "user", "content": node.results},
-                ):
-                    if raw["content"] and not reason:
-                        messages = read_messages([raw])[0]
-                        usable.setdefault(node, []).extend(messages)
+                if node.orphan:
+                    raise Unusable("missing_history")
+                usable[node] = read_messages([{"role": node.role, "content": node.blocks}])[0]
+                if node.results:
+                    usable[node] += read_messages([{"role": "user", "content": node.results}])[0]
             except ROW_FAULTS as fault:
-                reason = reason_for(fault)
-            if reason:
                 broken.add(node)
-                self.sink.skip(reason, node.place)
+                self.sink.skip(reason_for(fault), node.place)
             if node in usable:
                 if node.parent:
                     ends.pop(node.parent, None)

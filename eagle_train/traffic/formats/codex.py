@@ -5,7 +5,7 @@ from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.formats.transcript import Transcript
 from eagle_train.traffic.items import add_item, read_items
-from eagle_train.traffic.messages import system_prompt
+from eagle_train.traffic.messages import positions, system_prompt
 from eagle_train.traffic.values import identifier
 
 
@@ -38,8 +38,7 @@ class Codex(Reader):
                 transcript.messages += self._system + history
             transcript.carry()
         elif kind == "event_msg" and payload.get("type") == "thread_rolled_back" and payload["num_turns"] > 0:
-            asked = [at for at, message in enumerate(transcript.messages) if message["role"] == "user"]
-            if asked:
+            if asked := positions(transcript.messages, "user"):
                 transcript.rewind(asked[-payload["num_turns"] :][0])
 
     def end_file(self) -> None:

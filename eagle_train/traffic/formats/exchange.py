@@ -5,24 +5,25 @@ from typing import Any
 from eagle_train.traffic.bodies import from_body, session_of
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
-from eagle_train.traffic.messages import system_prompt
+from eagle_train.traffic.messages import positions, system_prompt
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.spool import Shelf
 from eagle_train.traffic.values import identifier, nested_or_text
 
 
-class Chains:
+class ChainReader(Reader):
     """Responses requests hold only their new items. This restores their history, in any order of rows."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._histories, self._waiting = Shelf(), Shelf()
+    def __init__(self, sink: Sink) -> None:
+        super().__init__(sink)
+        self._histories, self._waiting = sink.shelf(), sink.shelf()
         self._latest: dict[str, str] = {}
 
-    def add(self, entry: Entry, body: Row, response: Any, place: Place, format_name: str) -> None:
+    def emit_chained(
+        self, entry: Entry, body: Row, response: Any, place: Place, format_name: str = ""
+    ) -> None:
         """Emit `entry`, read from `body`, as soon as its history is known."""
         if body.get("messages") or not body.get("input"):
-            self._reader.emit(entry, place, format_name)
+            self.emit(entry, place, format_name)
             return
         response = nested_or_text(response)
         own = identifier(response.get("id")) if isinstance(response, dict) else None
@@ -46,37 +47,17 @@ class Chains:
             entry.messages[instructions:instructions] = history
             entry.session = entry.session or session or own
             # The history's own turns were logged, each with its own instructions.
-            entry.context_only = tuple(
-                at for at, message in enumerate(history, instructions) if message["role"] == "assistant"
-            )
+            entry.context_only = tuple(instructions + at for at in positions(history, "assistant"))
             if own:
                 history = entry.messages[instructions:]
                 self._histories.put(own, (history, entry.session))
                 ready += [(child, history, entry.session) for child in self._waiting.pop(own)]
-            with self._reader.blaming(place):
-                self._reader.emit(entry, place, format_name)
+            with self.blaming(place):
+                self.emit(entry, place, format_name)
 
     def end(self) -> None:
         for _, (_, _, _, place, _) in self._waiting.items():
-            self._reader.sink.skip("missing_history", place)
-
-    def close(self) -> None:
-        self._histories.close()
-        self._waiting.close()
-
-
-class ChainReader(Reader):
-    """A reader of logs that may hold Responses requests."""
-
-    def __init__(self, sink: Sink) -> None:
-        super().__init__(sink)
-        self.chains = Chains(self)
-
-    def end(self) -> None:
-        self.chains.end()
-
-    def close(self) -> None:
-        self.chains.close()
+            self.sink.skip("missing_history", place)
 
 
 def _api(body: Row, response: Any) -> str:
@@ -106,4 +87,4 @@ class Exchange(ChainReader):
             body = {**body, "input": items}
         entry = from_body(body, response)
         entry.session = entry.session or session_of(row)
-        self.chains.add(entry, body, response, place, _api(body, response))
+        self.emit_chained(entry, body, response, place, _api(body, response))

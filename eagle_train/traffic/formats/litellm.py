@@ -50,7 +50,8 @@ class LiteLLM(ChainReader):
             raise Unusable(reason)
 
         response = nested_or_text(row.get("response"))
-        entry = from_body(body, None if _loss(response) else row.get("response"))
+        is_lost = _loss(response) is not None
+        entry = from_body(body, None if is_lost else row.get("response"))
         entry.session = session_of(row) or entry.session
         entry.model = identifier(row.get("model")) or entry.model
-        self.chains.add(entry, body, None if _loss(response) else response, place, self.name)
+        self.emit_chained(entry, body, None if is_lost else response, place)

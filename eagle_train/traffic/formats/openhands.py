@@ -12,6 +12,7 @@ from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, Sink
 from eagle_train.traffic.formats.transcript import Transcript
 from eagle_train.traffic.messages import (
     assistant,
+    positions,
     read_messages,
     system_prompt,
     text_of,
@@ -26,6 +27,7 @@ _RESULTS = {
     "AgentErrorEvent": "error",
     "UserRejectObservation": "rejection_reason",
 }
+_SHOWN = ("SystemPromptEvent", "MessageEvent", "ActionEvent", *_RESULTS)
 
 
 def _settings(folder: Path) -> Entry:
@@ -121,7 +123,7 @@ class OpenHands(Reader):
                 history += messages
             elif "kind" in event:
                 # Parallel calls are separate events of one response.
-                at = max(at for at, message in enumerate(history) if message["role"] == "assistant")
+                at = positions(history, "assistant")[-1]
                 calls = history[at].get("tool_calls", []) + messages[0].get("tool_calls", [])
                 history[at] = assistant(history[at]["content"], history[at].get("reasoning_content"), calls)
             self._reply_id = reply_id or self._reply_id
@@ -131,7 +133,7 @@ class OpenHands(Reader):
         self._events = [(event, at) for event, at in self._events if event["id"] not in forgotten]
         if row.get("summary"):
             summary = {"role": "user", "content": row["summary"]}
-            shown = [at for at, (event, _) in enumerate(self._events) if _is_shown(event)]
+            shown = [at for at, (event, _) in enumerate(self._events) if event.get("kind") in _SHOWN]
             offset = [*shown[row.get("summary_offset") or 0 :], len(self._events)][0]
             self._events.insert(
                 offset, ({"id": "summary", "kind": "MessageEvent", "llm_message": summary}, place)
@@ -145,7 +147,3 @@ class OpenHands(Reader):
     def end(self) -> None:
         self._transcript.emit()
         self._origin, self._events, self._reply_id = None, [], None
-
-
-def _is_shown(event: Row) -> bool:
-    return event.get("kind") in ("SystemPromptEvent", "MessageEvent", "ActionEvent", *_RESULTS)

@@ -7,7 +7,7 @@ from eagle_train.records import Message
 from eagle_train.traffic.bodies import read_reply, with_settings
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader
-from eagle_train.traffic.messages import read_messages
+from eagle_train.traffic.messages import positions, read_messages
 from eagle_train.traffic.values import nested
 
 
@@ -49,5 +49,5 @@ class SweAgent(Reader):
                     or reply[0]["role"] != "assistant"
                 ):
                     reply = read_reply(step.get("response"))
-                earlier = tuple(at for at, message in enumerate(query) if message["role"] == "assistant")
+                earlier = positions(query, "assistant")
                 self.emit(with_settings(Entry(query + reply, context_only=earlier), settings), place)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, Place
 from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, reason_for
+from eagle_train.traffic.messages import positions
 
 
 class Transcript:
@@ -32,9 +33,7 @@ class Transcript:
 
     def emit(self) -> None:
         messages = self.messages[: self._usable]
-        carried = tuple(
-            at for at, message in enumerate(messages[: self._carried]) if message["role"] == "assistant"
-        )
+        carried = positions(messages[: self._carried], "assistant")
         entry = replace(self.settings, messages=messages, context_only=carried)
         if self._place and any(end >= self._carried for end in entry.turns()):
             with self._reader.blaming(self._place):
