@@ -25,13 +25,8 @@ def starts(ordered: NDArray[Any]) -> Mask:
 
 def best(group: NDArray[Any], *preferences: NDArray[Any]) -> Numbers:
     """The position of each group's least member by `preferences`, else its first. In order of group."""
-    order = np.argsort(group, kind="stable")
-    first = starts(group[order])
-    # Most groups have one member, and sorting by many keys is slow.
-    shared = ~(first & np.roll(first, -1))
-    tied = order[shared]
-    order[shared] = tied[np.lexsort([key[tied] for key in (*reversed(preferences), group)])]
-    return order[first]
+    order = np.lexsort((*reversed(preferences), group))
+    return order[starts(group[order])]
 
 
 def rank(group: NDArray[Any], *preferences: NDArray[Any]) -> Numbers:
@@ -41,14 +36,6 @@ def rank(group: NDArray[Any], *preferences: NDArray[Any]) -> Numbers:
     ranks = np.empty(len(group), np.intp)
     ranks[order] = positions - np.maximum.accumulate(np.where(starts(group[order]), positions, 0))
     return ranks
-
-
-def find(ordered: Hashes, queries: Hashes) -> Numbers:
-    """Where each query is in `ordered`, or -1."""
-    if not len(ordered):
-        return np.full(len(queries), -1)
-    at = np.minimum(np.searchsorted(ordered, queries), len(ordered) - 1)
-    return np.where(ordered[at] == queries, at, -1)
 
 
 def copies(values: NDArray[Any]) -> Numbers:

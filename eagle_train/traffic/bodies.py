@@ -30,8 +30,7 @@ def with_settings(entry: Entry, body: Row) -> Entry:
     entry.sampling = read_sampling(body)
     entry.template_kwargs = read_template_kwargs(body)
     entry.session = session_of(body)
-    if "model" in body:
-        entry.model = identifier(body["model"])
+    entry.model = identifier(body.get("model"))
     return entry
 
 

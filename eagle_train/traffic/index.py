@@ -22,9 +22,9 @@ Mask = NDArray[np.bool_]
 _ENTRY = np.dtype(
     [(name, np.uint64) for name in ("file", "line", "session", "label", "identity", "turns", "replied")]
 )
-_TURN = np.dtype([(name, np.uint64) for name in ("history", "request")])
-_SIZE = np.dtype([(name, np.uint32) for name in ("end", "characters", "flags")])
-_WANTED, _KEPT = 1, 2
+_TURN = np.dtype(
+    [(name, np.uint64) for name in ("history", "request", "end", "characters", "wanted", "kept")]
+)
 _ROLE_SEEDS = {"system": 1, "user": 2, "tool": 3, "assistant": 4}
 
 
@@ -60,8 +60,8 @@ class Index:
     """For each turn, the conversation up to it. Equal in each request that repeats that history."""
     request: Hashes
     """For each turn, all that decides the reply. Equal exactly where the requests' keys are."""
-    end: NDArray[np.uint32]
-    characters: NDArray[np.uint32]
+    end: NDArray[np.uint64]
+    characters: NDArray[np.uint64]
     wanted: Mask
     kept: Mask
     """For each turn, whether its logged reply is used."""
@@ -78,7 +78,7 @@ class Index:
 class Indexer:
     def __init__(self, keep_replies: bool | str) -> None:
         self._keep = keep_replies
-        self._entries, self._turns, self._sizes = array("Q"), array("Q"), array("I")
+        self._entries, self._turns = array("Q"), array("Q")
         self._files: dict[File, int] = {}
 
     def add(self, entry: Entry, place: Place) -> None:
@@ -91,7 +91,6 @@ class Indexer:
             raise Unusable("no_turn")
 
         turns: list[int] = []
-        sizes: list[int] = []
         excluded = set(entry.context_only)
         # Nested as deeply as in a row that is written, so that too deep a row fails here and is named.
         exact = hash64(encode([[(entry.tools, entry.template_kwargs, entry.sampling)]]))
@@ -112,19 +111,15 @@ class Indexer:
             if entry.rendered is not None:
                 as_sent = encode((rendered_prompt(entry, end, last), entry.sampling))
                 request = identity = hash64(as_sent)
-            flags = 0 if end in excluded else _WANTED
-            if self._keep and (reply := kept_reply(entry, end, last, self._keep)):
-                flags |= _KEPT
+            if reply := kept_reply(entry, end, last, self._keep):
                 request = hash64(encode(reply), request)
-            turns += history, request
-            sizes += end, min(characters, 2**32 - 1), flags
+            turns += history, request, end, characters, end not in excluded, bool(reply)
         if not asked:
             raise Unusable("no_turn")
         if "tool_calls" in messages[-1]:
-            encode(messages[-1])
+            encode(messages[-1])  # The reply, too, must be shallow enough to write.
 
         self._turns.extend(turns)
-        self._sizes.extend(sizes)
         self._entries.extend(
             (
                 self._files.setdefault(place.file, len(self._files)),
@@ -138,17 +133,16 @@ class Indexer:
         )
 
     def finish(self) -> Index:
-        entries = np.frombuffer(self._entries, _ENTRY)
-        turns, sizes = np.frombuffer(self._turns, _TURN), np.frombuffer(self._sizes, _SIZE)
+        entries, turns = np.frombuffer(self._entries, _ENTRY), np.frombuffer(self._turns, _TURN)
         counts = entries["turns"].astype(np.intp)
         return Index(
             entries,
             turns["history"],
             turns["request"],
-            sizes["end"],
-            sizes["characters"],
-            sizes["flags"] & _WANTED > 0,
-            sizes["flags"] & _KEPT > 0,
+            turns["end"],
+            turns["characters"],
+            turns["wanted"] > 0,
+            turns["kept"] > 0,
             np.repeat(np.arange(len(entries)), counts),
             np.cumsum(counts) - 1,
             list(self._files),

@@ -162,7 +162,7 @@ def _convert(raw: dict[str, Any]) -> list[Message]:
     return [*results, message]
 
 
-def pair_calls(messages: list[Message]) -> list[Message]:
+def pair_calls(messages: list[Message]) -> None:
     """Number the calls that were logged without an id, and give results without one the next open call."""
     waiting: dict[str, None] = {}
     count = 0
@@ -176,7 +176,6 @@ def pair_calls(messages: list[Message]) -> list[Message]:
         elif message["role"] == "tool":
             message["tool_call_id"] = message.get("tool_call_id") or next(iter(waiting), f"call_{count}")
             waiting.pop(message["tool_call_id"], None)
-    return messages
 
 
 def read_messages(logged: Iterable[Any]) -> tuple[list[Message], tuple[int, ...]]:
@@ -185,10 +184,9 @@ def read_messages(logged: Iterable[Any]) -> tuple[list[Message], tuple[int, ...]
     context_only: list[int] = []
     for raw in logged:
         role, content = raw.get("role"), raw.get("content")
+        # Most messages need no conversion, which is slow.
         if len(raw) == 2 and type(content) is str and role in ("user", "assistant", "system"):
             messages.append({"role": role, "content": content})
-        elif len(raw) == 3 and type(content) is str and role == "tool" and "tool_call_id" in raw:
-            messages.append(tool_result(content, raw["tool_call_id"]))
         else:
             messages += _convert(raw)
             if raw.get("weight") == 0:

@@ -26,10 +26,6 @@ _NAMES = {
     **dict.fromkeys(("stop", "stop_sequences"), "stop"),
 }
 """Of two names for one setting, the later wins."""
-_ORDER = {name: position for position, name in enumerate(_NAMES)}
-_SWITCHES = frozenset(
-    ("chat_template_kwargs", "enable_thinking", "reasoning", "reasoning_effort", "thinking")
-)
 _THOUSANDS = re.compile(r"\d+\.\d{3}")
 """As in "2.000", which is 2 or 2000."""
 _UNSET = ("", "none", "null", "nan")
@@ -70,19 +66,15 @@ def _stop(value: Any) -> list[str] | None:
 
 def read_sampling(body: Row) -> dict[str, Any]:
     sampling = {}
-    for key in sorted(body.keys() & _NAMES.keys(), key=_ORDER.__getitem__):
-        name, value = _NAMES[key], body[key]
-        if (
-            value is not None
-            and (value := _stop(value) if name == "stop" else _number(name, value)) is not None
-        ):
-            sampling[name] = value
-    return dict(sorted(sampling.items())) if len(sampling) > 1 else sampling
+    for key, name in _NAMES.items():
+        if body.get(key) is not None:
+            value = _stop(body[key]) if name == "stop" else _number(name, body[key])
+            if value is not None:
+                sampling[name] = value
+    return dict(sorted(sampling.items()))
 
 
 def read_template_kwargs(body: Row) -> dict[str, Any]:
-    if _SWITCHES.isdisjoint(body):
-        return {}
     kwargs: dict[str, Any] = {}
     reasoning, thinking = body.get("reasoning"), body.get("thinking")
     effort = reasoning.get("effort") if isinstance(reasoning, dict) else body.get("reasoning_effort")

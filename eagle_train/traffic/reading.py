@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from typing import Any
 
 from eagle_train.errors import InputError
@@ -23,8 +24,6 @@ from eagle_train.traffic.skips import PLACES_KEPT, Skips, Unusable
 from eagle_train.traffic.spool import Shelf, Spool
 from eagle_train.traffic.values import field_name, with_field_names
 
-_LAYOUTS_REMEMBERED = 4096
-
 
 class Reading:
     def __init__(self, spool: Spool, settings: TrafficSettings, as_sent: bool = False) -> None:
@@ -37,7 +36,7 @@ class Reading:
         self._indexer = Indexer(settings.keep_replies)
         self._shelves = ExitStack()
         self._readers = [Mapped(self, settings.fields), *(reader(self) for reader in READERS)]
-        self._layouts: dict[tuple[str, ...], tuple[Reader | None, bool]] = {}
+        self._reader_for = lru_cache(maxsize=4096)(self._detect)
 
     def add(self, entry: Entry, place: Place, format_name: str) -> None:
         pair_calls(entry.messages)
@@ -51,12 +50,8 @@ class Reading:
         self.formats[format_name] += 1
         if time.monotonic() > self._next_report:
             self._next_report = time.monotonic() + SECONDS_BETWEEN_LINES
-            log.info(
-                "Reading traffic: %s requests, at %s:%d",
-                f"{self.formats.total():,}",
-                place.file.name,
-                place.line,
-            )
+            count = f"{self.formats.total():,}"
+            log.info("Reading traffic: %s requests, at %s:%d", count, place.file.name, place.line)
 
     def skip(self, reason: str, place: Place) -> None:
         self.skips.add(reason, place)
@@ -69,14 +64,8 @@ class Reading:
         return next((reader for reader in self._readers if reader.claims(fields)), None)
 
     def _row(self, row: Row, place: Place) -> None:
-        layout = tuple(row)
-        if layout not in self._layouts:
-            if len(self._layouts) >= _LAYOUTS_REMEMBERED:
-                self._layouts.clear()
-            self._layouts[layout] = self._detect(layout), layout != tuple(map(field_name, layout))
-        reader, respell = self._layouts[layout]
-        if reader:
-            reader.read(with_field_names(row) if respell else row, place)
+        if reader := self._reader_for(tuple(row)):
+            reader.read(with_field_names(row), place)
             return
         # An export or a page of an API's results, such as {"data": [...], "meta": {...}}.
         lists = [value for value in row.values() if isinstance(value, list) and value]

@@ -31,7 +31,6 @@ _CLOSER = re.compile(
 )
 _SPECIAL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</?s>|<bos>|<end_of_turn>|\[gMASK\]|<sop>")
 _MEDIA = re.compile(r"<\|(?:image|image_pad|video_pad|vision_start|audio_pad)\|>|<start_of_image>")
-_TAGGED = {tag: (f"<{tag}>", f"</{tag}>") for tag in ("think", "tools", "tool_call", "tool_response")}
 
 
 def _role(opener: re.Match[str]) -> str:
@@ -65,14 +64,11 @@ def _unclosed(body: str) -> str:
 
 def _take(tag: str, text: str) -> tuple[list[str], str]:
     """The contents of each `tag` element, and the text around them."""
-    opening, closing = _TAGGED[tag]
-    before, *pieces = text.split(opening)
+    before, *pieces = text.split(f"<{tag}>")
     if not pieces:
         return [], text
-    split = [piece.partition(closing) for piece in pieces]
-    return [inside.strip() for inside, _, _ in split], (
-        before + "".join(rest for _, _, rest in split)
-    ).strip()
+    insides, _, afters = zip(*(piece.partition(f"</{tag}>") for piece in pieces), strict=True)
+    return [inside.strip() for inside in insides], (before + "".join(afters)).strip()
 
 
 def read_reply(text: str) -> Message:

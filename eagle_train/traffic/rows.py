@@ -56,15 +56,11 @@ def _is_implied(entry: Entry, last: Entry) -> bool:
     return (
         entry.rendered is None
         and last.rendered is None
-        and all(
-            (
-                entry.messages == last.messages[: len(entry.messages)],
-                entry.sampling == last.sampling,
-                entry.tools == last.tools,
-                entry.template_kwargs == last.template_kwargs,
-                entry.model == last.model,
-            )
-        )
+        and entry.messages == last.messages[: len(entry.messages)]
+        and entry.sampling == last.sampling
+        and entry.tools == last.tools
+        and entry.template_kwargs == last.template_kwargs
+        and entry.model == last.model
     )
 
 

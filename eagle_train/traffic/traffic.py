@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from eagle_train.records import Request, Sampling
 from eagle_train.traffic.arrays import copies
 from eagle_train.traffic.entry import Entry, Row
 from eagle_train.traffic.fold import fold
-from eagle_train.traffic.index import Index, Numbers, kept_reply, rendered_prompt
+from eagle_train.traffic.index import Index, kept_reply, rendered_prompt
 from eagle_train.traffic.messages import as_keyed
 from eagle_train.traffic.reading import Reading
 from eagle_train.traffic.redact import redact_text
@@ -32,11 +31,6 @@ from eagle_train.traffic.summary import summarise
 
 _ID = re.compile(r"[\w.:/~=+#|-]{1,160}", re.ASCII)
 """Ids appear in messages and reports, so one that could be text or an address is replaced by its digest."""
-
-
-def _columns(*columns: Numbers) -> Iterator[tuple[Any, ...]]:
-    for start in range(0, len(columns[0]), 4096):
-        yield from zip(*(column[start : start + 4096].tolist() for column in columns), strict=True)
 
 
 class Traffic:
@@ -59,17 +53,13 @@ class Traffic:
             "skipped_rows": reading.skips.details(),
         }
 
-    def _name(self, conversation: int, head: Entry) -> str:
-        given = head.session or head.label
+    def _name(self, conversation: int, entry: Entry) -> str:
+        given, identity = entry.session or entry.label, f"{self._folded.identity[conversation]:016x}"
         if given is None:
-            return f"{self._folded.identity[conversation]:016x}"
+            return identity
         if not _ID.fullmatch(given) or (self._settings.redact and redact_text(given) != given):
             given = digest(given)[:16]
-        return (
-            f"{given}~{self._folded.identity[conversation]:016x}"
-            if self._shares_label[conversation]
-            else given
-        )
+        return f"{given}~{identity}" if self._shares_label[conversation] else given
 
     def _requests(self, number: int, turns: list[int], **fields: Any) -> Iterator[Request]:
         entry, index = self._spool[number], self._index
@@ -101,16 +91,14 @@ class Traffic:
 
     def requests(self) -> Iterator[Request]:
         """Each request once, in the same order at every call, with a conversation's turns together."""
-        turns = self._selection.turns
-        entries = self._index.entry[turns]
-        rows = _columns(self._folded.conversation[entries], entries, turns)
-        for conversation, its_turns in groupby(rows, itemgetter(0)):
+        turns, entry_of = map(int, self._selection.turns), self._index.entry.item
+        for conversation, its_turns in groupby(
+            turns, lambda turn: self._folded.conversation.item(entry_of(turn))
+        ):
             name = self._name(conversation, self._spool[self._folded.head[conversation]])
             split = SPLITS[self._selection.split[conversation]]
-            for number, run in groupby(its_turns, itemgetter(1)):
-                yield from self._requests(
-                    number, [turn for _, _, turn in run], conversation=name, split=split
-                )
+            for number, run in groupby(its_turns, entry_of):
+                yield from self._requests(number, list(run), conversation=name, split=split)
 
     def rows(self) -> Iterator[Row]:
         """The chosen conversations, whole, as OpenAI chat rows: one for each thread."""
@@ -120,16 +108,13 @@ class Traffic:
         )
         length = self._index.end[self._index.last[entries]]
         entries = entries[np.lexsort((length, folded.thread[entries], folded.conversation[entries]))]
-        conversations = folded.conversation[entries]
-        threads = np.bincount(conversations[folded.thread[entries] == entries])[conversations]
-        members = _columns(
-            conversations, folded.thread[entries], folded.head[conversations], threads, entries
-        )
-        for (conversation, thread, head, count), group in groupby(members, itemgetter(0, 1, 2, 3)):
-            last = self._spool[thread]
+        threads = np.bincount(folded.conversation[entries[folded.thread[entries] == entries]])
+        for thread, members in groupby(map(int, entries), folded.thread.item):
+            conversation, last = folded.conversation.item(thread), self._spool[thread]
+            head = folded.head.item(conversation)
             name = self._name(conversation, last if head == thread else self._spool[head])
-            earlier = [self._spool[member[-1]] for member in group if member[-1] != thread]
-            yield to_row(name, last, earlier, branched=count > 1)
+            earlier = [self._spool[member] for member in members if member != thread]
+            yield to_row(name, last, earlier, branched=threads[conversation] > 1)
 
 
 def _nothing_usable(paths: Sequence[str], details: dict[str, dict[str, Any]]) -> InputError:

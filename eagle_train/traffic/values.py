@@ -17,7 +17,6 @@ UNDECODABLE = "\udcff"
 MAX_LITERAL_CHARACTERS = 4 * 2**20
 """Python's parser needs hundreds of bytes for each item of a list."""
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONG_INTEGER = re.compile(r"\d{19}")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
 
@@ -25,8 +24,6 @@ _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
 def plain(value: Any) -> Any:
     """`value` in JSON's types alone, with lone surrogates, which tokenizers refuse, replaced."""
     if isinstance(value, str):
-        if value.isascii() or not _SURROGATE.search(value):
-            return value
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
         return {plain(str(key)): plain(item) for key, item in value.items()}

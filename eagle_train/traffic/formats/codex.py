@@ -38,7 +38,8 @@ class Codex(Reader):
                 transcript.messages += self._system + history
             transcript.carry()
         elif kind == "event_msg" and payload.get("type") == "thread_rolled_back" and payload["num_turns"] > 0:
-            if asked := positions(transcript.messages, "user"):
+            asked = positions(transcript.messages, "user")
+            if asked:
                 transcript.rewind(asked[-payload["num_turns"] :][0])
 
     def end_file(self) -> None:
