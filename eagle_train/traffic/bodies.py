@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagle_train.records import Message
-from eagle_train.traffic.entry import Entry, Row
+from eagle_train.traffic.entry import Entry, JsonObject
 from eagle_train.traffic.items import read_items
 from eagle_train.traffic.messages import assistant, read_messages, read_tools, system_prompt, text_of
 from eagle_train.traffic.parameters import read_sampling, read_template_kwargs
@@ -14,14 +14,14 @@ from eagle_train.traffic.values import identifier, nested, nested_or_text
 SESSION_FIELDS = ("session_id", "conversation_id", "thread_id")
 
 
-def session_of(row: Row) -> str | None:
+def session_of(fields: JsonObject) -> str | None:
     for name in SESSION_FIELDS:
-        if name in row and (session := identifier(row[name])):
+        if name in fields and (session := identifier(fields[name])):
             return session
     return None
 
 
-def with_settings(entry: Entry, body: Row) -> Entry:
+def with_settings(entry: Entry, body: JsonObject) -> Entry:
     """Give `entry` the tools, sampling, switches, model and session that `body` names."""
     if "extra_body" in body:
         body = {**body, **(nested(body["extra_body"]) or {})}
@@ -63,7 +63,7 @@ def read_reply(response: Any) -> list[Message]:
     return messages if messages[0]["content"] or "tool_calls" in messages[0] else []
 
 
-def from_body(body: Row, response: Any = None) -> Entry:
+def from_body(body: JsonObject, response: Any = None) -> Entry:
     """Read a Chat Completions, Anthropic Messages, Responses or Completions request."""
     reply = read_reply(response) if response is not None else []
     if body.get("images"):

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from eagle_train.records import Message
 
-Row = dict[str, Any]
+JsonObject = dict[str, Any]
+Row = JsonObject
+"""One record of a file: a line of JSONL, an element of a JSON list, or a row of a table."""
 
 
 class File(NamedTuple):
@@ -30,7 +32,7 @@ class Entry:
     sampling: dict[str, Any] = field(default_factory=dict)
     session: str | None = None
     """Entries that share it are one conversation."""
-    label: str | None = None
+    row_id: str | None = None
     """A row's own id. It names a conversation, but joins none: two data sets may both count from 1."""
     model: str | None = None
     context_only: tuple[int, ...] = ()
@@ -38,7 +40,7 @@ class Entry:
     rendered: str | list[int] | None = None
     """The prompt as logged after templating. `messages` is then only our reading of it, to fold by."""
     rendered_reply: str | None = None
-    served: Row | None = None
+    served: JsonObject | None = None
     """The sampling that the engine logged beside the request, with its own defaults filled in."""
 
     def turns(self) -> list[int]:

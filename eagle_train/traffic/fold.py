@@ -22,7 +22,7 @@ class Folded:
     """For each entry, its conversation, or -1 for a duplicate. They are numbered in order of appearance."""
     identity: Hashes
     """For each conversation, a hash of its session id or else of its last request."""
-    head: Numbers
+    lead: Numbers
     """For each conversation, the thread that names it."""
     turns: Numbers
     """The turns to answer, each once in its conversation."""
@@ -31,9 +31,9 @@ class Folded:
 def _distinct(index: Index, weight: NDArray[np.float64]) -> Mask:
     entries = index.entries
     wanted = np.bincount(index.entry[index.wanted], minlength=len(entries))
-    session, label = entries["session"], entries["label"]
+    session, row_id = entries["session"], entries["row_id"]
     # Subtracting 1 wraps "no id" round to the last place.
-    preferences = -weight, -wanted, session - np.uint64(1), entries["replied"] == 0, label - np.uint64(1)
+    preferences = -weight, -wanted, session - np.uint64(1), entries["replied"] == 0, row_id - np.uint64(1)
     kept = np.zeros(len(entries), bool)
     kept[best(index.request[index.last], *preferences)] = True
     return kept
@@ -65,8 +65,8 @@ def _turns(index: Index, conversation: Numbers) -> Numbers:
     entry = index.entry[candidates]
     point = index.history[candidates] ^ scramble(conversation.astype(np.uint64), 2)[entry]
     # A request that was logged without its reply may find it in the history of a later one.
-    kept = index.kept[candidates]
-    useful = kept | ~np.isin(point, point[kept])
+    reply_kept = index.reply_kept[candidates]
+    useful = reply_kept | ~np.isin(point, point[reply_kept])
     candidates, entry, point = candidates[useful], entry[useful], point[useful]
     distance = index.last[entry] - candidates
     chosen = distance == 0
@@ -85,5 +85,5 @@ def fold(index: Index, weight: NDArray[np.float64]) -> Folded:
     conversation = np.full(len(kept), -1)
     conversation[kept] = np.argsort(order)[inverse]
     tips = np.flatnonzero(thread == np.arange(len(kept)))
-    head = tips[best(conversation[tips], index.request[index.last[tips]])]
-    return Folded(thread, conversation, identities[order], head, _turns(index, conversation))
+    lead = tips[best(conversation[tips], index.request[index.last[tips]])]
+    return Folded(thread, conversation, identities[order], lead, _turns(index, conversation))

@@ -20,10 +20,10 @@ Numbers = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 _ENTRY = np.dtype(
-    [(name, np.uint64) for name in ("file", "line", "session", "label", "identity", "turns", "replied")]
+    [(name, np.uint64) for name in ("file", "line", "session", "row_id", "identity", "turns", "replied")]
 )
 _TURN = np.dtype(
-    [(name, np.uint64) for name in ("history", "request", "end", "characters", "wanted", "kept")]
+    [(name, np.uint64) for name in ("history", "request", "end", "characters", "wanted", "reply_kept")]
 )
 _ROLE_SEEDS = {"system": 1, "user": 2, "tool": 3, "assistant": 4}
 
@@ -55,7 +55,7 @@ def _gist(message: Message) -> bytes:
 @dataclass(frozen=True)
 class Index:
     entries: NDArray[np.void]
-    """`session` and `label` are hashes, or 0. `identity` hashes the last request, without its reply."""
+    """`session` and `row_id` are hashes, or 0. `identity` hashes the last request, without its reply."""
     history: Hashes
     """For each turn, the conversation up to it. Equal in each request that repeats that history."""
     request: Hashes
@@ -63,7 +63,7 @@ class Index:
     end: NDArray[np.uint64]
     characters: NDArray[np.uint64]
     wanted: Mask
-    kept: Mask
+    reply_kept: Mask
     """For each turn, whether its logged reply is used."""
     entry: Numbers
     """For each turn, its entry."""
@@ -125,7 +125,7 @@ class Indexer:
                 self._files.setdefault(place.file, len(self._files)),
                 place.line,
                 hash64(entry.session.encode()) if entry.session else 0,
-                hash64(entry.label.encode()) if entry.label else 0,
+                hash64(entry.row_id.encode()) if entry.row_id else 0,
                 identity,
                 len(ends),
                 start < len(messages),
@@ -142,7 +142,7 @@ class Indexer:
             turns["end"],
             turns["characters"],
             turns["wanted"] > 0,
-            turns["kept"] > 0,
+            turns["reply_kept"] > 0,
             np.repeat(np.arange(len(entries)), counts),
             np.cumsum(counts) - 1,
             list(self._files),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from eagle_train.traffic.entry import Row
+from eagle_train.traffic.entry import JsonObject
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested, nested_or_text
 
@@ -64,7 +64,7 @@ def _stop(value: Any) -> list[str] | None:
     return [stop for stop in stops if stop] or None
 
 
-def read_sampling(body: Row) -> dict[str, Any]:
+def read_sampling(body: JsonObject) -> dict[str, Any]:
     sampling = {}
     for key, name in _NAMES.items():
         if body.get(key) is not None:
@@ -74,7 +74,7 @@ def read_sampling(body: Row) -> dict[str, Any]:
     return dict(sorted(sampling.items()))
 
 
-def read_template_kwargs(body: Row) -> dict[str, Any]:
+def read_template_kwargs(body: JsonObject) -> dict[str, Any]:
     kwargs: dict[str, Any] = {}
     reasoning, thinking = body.get("reasoning"), body.get("thinking")
     effort = reasoning.get("effort") if isinstance(reasoning, dict) else body.get("reasoning_effort")

@@ -86,8 +86,8 @@ class Reading:
             ):
                 self._row({"messages": value}, place)
             else:
-                for item in value:
-                    self._value(item, place)
+                for element in value:
+                    self._value(element, place)
         except ROW_FAULTS as fault:
             self.skip(reason_for(fault), place)
 

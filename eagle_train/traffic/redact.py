@@ -66,9 +66,9 @@ def redact_text(text: str) -> str:
 
 def _redacted(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
-        return {redact_text(key): _redacted(item, key) for key, item in value.items()}
+        return {redact_text(key): _redacted(element, key) for key, element in value.items()}
     if isinstance(value, list):
-        return [_redacted(item) for item in value]
+        return [_redacted(element) for element in value]
     if type(value) not in (str, int) or value == "":
         return value
     text = SECRET if _SECRET_FIELD.search(name) else redact_text(str(value))

@@ -71,7 +71,7 @@ def _take(tag: str, text: str) -> tuple[list[str], str]:
     return [inside.strip() for inside in insides], (before + "".join(afters)).strip()
 
 
-def read_reply(text: str) -> Message:
+def parse_reply(text: str) -> Message:
     thoughts, text = _take("think", text)
     blocks, rest = _take("tool_call", text)
     calls = [nested_or_text(block) for block in blocks]
@@ -84,7 +84,7 @@ def read_reply(text: str) -> Message:
 
 def _add_turn(entry: Entry, role: str, body: str) -> None:
     if role == "assistant":
-        entry.messages.append(read_reply(body))
+        entry.messages.append(parse_reply(body))
         return
     if role == "system":
         blocks, body = _take("tools", body)
@@ -115,7 +115,7 @@ def from_rendered(prompt: str | list[int], reply: str | None) -> Entry:
     else:
         _add_turn(entry, "user", prompt)
     if reply:
-        entry.messages.append(read_reply(reply))
+        entry.messages.append(parse_reply(reply))
     return entry
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from eagle_train.records import Message
 from eagle_train.traffic.bodies import from_body, with_settings
-from eagle_train.traffic.entry import Entry, Row
+from eagle_train.traffic.entry import Entry, JsonObject, Row
 from eagle_train.traffic.rendered import from_rendered
 from eagle_train.traffic.values import nested
 
@@ -40,9 +40,9 @@ def _row(entry: Entry) -> Row:
     return row
 
 
-def _difference(row: Row, last: Row) -> Row:
+def _difference(row: Row, last: Row) -> JsonObject:
     """`row` as changes to `last`. A number in place of messages stands for that many of `last`'s."""
-    changes: Row = {name: row.get(name) for name in last | row if row.get(name) != last.get(name)}
+    changes: JsonObject = {name: row.get(name) for name in last | row if row.get(name) != last.get(name)}
     messages = row["messages"]
     if messages == last["messages"][: len(messages)]:
         changes["messages"] = len(messages)
@@ -66,7 +66,7 @@ def _is_implied(entry: Entry, last: Entry) -> bool:
 
 def to_row(name: str, last: Entry, earlier: list[Entry], *, branched: bool) -> Row:
     """Where a conversation has `branched`, another thread could imply other settings for a shared turn."""
-    names: Row = {"id": name, "session_id": name} if last.session else {"id": name}
+    names: JsonObject = {"id": name, "session_id": name} if last.session else {"id": name}
     if last.context_only:
         asked = {end for entry in earlier for end in entry.turns() if end not in entry.context_only}
         last = replace(last, context_only=tuple(set(last.context_only) - asked))

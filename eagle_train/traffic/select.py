@@ -46,10 +46,10 @@ def file_weights(files: list[File], weights: dict[str, float]) -> NDArray[np.flo
 
 def _sample(index: Index, folded: Folded, limit: int | None) -> Mask:
     """A random sample in which each source has its share. A larger limit extends a smaller one."""
-    chosen = np.ones(len(folded.head), bool)
+    chosen = np.ones(len(folded.lead), bool)
     if limit is not None and limit < len(chosen):
         sources = np.unique([file.source for file in index.files], return_inverse=True)[1]
-        source = sources[index.entries["file"][folded.head]]
+        source = sources[index.entries["file"][folded.lead]]
         draw = scramble(folded.identity, 4)
         position = (rank(source, draw) + 0.5) / np.bincount(source)[source]
         chosen[np.lexsort((draw, position))[limit:]] = False

@@ -23,7 +23,7 @@ def _openings(index: Index, folded: Folded) -> Hashes:
     turns = turns[starts(index.entry[turns])]
 
     conversation, opening = folded.conversation[index.entry[turns]], index.history[turns]
-    openings = np.empty(len(folded.head), np.uint64)
+    openings = np.empty(len(folded.lead), np.uint64)
     openings[conversation] = opening
     # A session that starts afresh, as after compaction, has several openings: its id stands for them.
     several = conversation[openings[conversation] != opening]
@@ -55,7 +55,7 @@ def _hold(split: Numbers, name: int, order: Numbers, draw: Hashes, settings: Tra
 
 def assign(index: Index, folded: Folded, chosen: Mask, settings: TrafficSettings) -> Numbers:
     """Each conversation's split."""
-    for openings in (_openings(index, folded), index.history[index.last[folded.head]]):
+    for openings in (_openings(index, folded), index.history[index.last[folded.lead]]):
         eligible = chosen & _has_own_turn(index, folded, openings)
         if (distinct := len(np.unique(openings[eligible]))) >= len(SPLITS):
             break

@@ -24,7 +24,7 @@ def summarise(index: Index, folded: Folded, selection: Selection) -> dict[str, A
         return {"conversations": int(members.sum()), "requests": int(turns[members].sum())}
 
     names, sources = np.unique([file.source for file in index.files], return_inverse=True)
-    source = sources[index.entries["file"][folded.head]]
+    source = sources[index.entries["file"][folded.lead]]
     conversations = np.bincount(source[used], minlength=len(names))
     requests = np.bincount(source, turns, minlength=len(names))
     return {

@@ -43,8 +43,8 @@ class Traffic:
         for entry in np.flatnonzero(folded.thread < 0):
             reading.skips.add("duplicate", index.place(int(entry)))
         self._selection = select(index, folded, settings, hold_out=hold_out)
-        session, label = index.entries["session"][folded.head], index.entries["label"][folded.head]
-        self._shares_label = (session == 0) & (copies(np.where(session > 0, session, label)) > 1)
+        session, row_id = index.entries["session"][folded.lead], index.entries["row_id"][folded.lead]
+        self._shares_id = (session == 0) & (copies(np.where(session > 0, session, row_id)) > 1)
         self.summary: dict[str, Any] = {
             **summarise(index, folded, self._selection),
             "files": reading.files,
@@ -54,12 +54,12 @@ class Traffic:
         }
 
     def _name(self, conversation: int, entry: Entry) -> str:
-        given, identity = entry.session or entry.label, f"{self._folded.identity[conversation]:016x}"
+        given, identity = entry.session or entry.row_id, f"{self._folded.identity[conversation]:016x}"
         if given is None:
             return identity
         if not _ID.fullmatch(given) or (self._settings.redact and redact_text(given) != given):
             given = digest(given)[:16]
-        return f"{given}~{identity}" if self._shares_label[conversation] else given
+        return f"{given}~{identity}" if self._shares_id[conversation] else given
 
     def _requests(self, number: int, turns: list[int], **fields: Any) -> Iterator[Request]:
         entry, index = self._spool[number], self._index
@@ -95,7 +95,7 @@ class Traffic:
         for conversation, its_turns in groupby(
             turns, lambda turn: self._folded.conversation.item(entry_of(turn))
         ):
-            name = self._name(conversation, self._spool[self._folded.head[conversation]])
+            name = self._name(conversation, self._spool[self._folded.lead[conversation]])
             split = SPLITS[self._selection.split[conversation]]
             for number, run in groupby(its_turns, entry_of):
                 yield from self._requests(number, list(run), conversation=name, split=split)
@@ -111,8 +111,8 @@ class Traffic:
         threads = np.bincount(folded.conversation[entries[folded.thread[entries] == entries]])
         for thread, members in groupby(map(int, entries), folded.thread.item):
             conversation, last = folded.conversation.item(thread), self._spool[thread]
-            head = folded.head.item(conversation)
-            name = self._name(conversation, last if head == thread else self._spool[head])
+            lead = folded.lead.item(conversation)
+            name = self._name(conversation, last if lead == thread else self._spool[lead])
             earlier = [self._spool[member] for member in members if member != thread]
             yield to_row(name, last, earlier, branched=threads[conversation] > 1)
 

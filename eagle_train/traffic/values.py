@@ -9,13 +9,13 @@ from typing import Any
 
 import orjson
 
-from eagle_train.traffic.entry import Row
+from eagle_train.traffic.entry import JsonObject
 from eagle_train.traffic.skips import Unusable
 
 UNDECODABLE = "\udcff"
 """Stands for bytes that were not valid in the file's encoding."""
 MAX_LITERAL_CHARACTERS = 4 * 2**20
-"""Python's parser needs hundreds of bytes for each item of a list."""
+"""Python's parser needs hundreds of bytes for each element of a list."""
 
 _LONG_INTEGER = re.compile(r"\d{19}")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
@@ -26,9 +26,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, str):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
-        return {plain(str(key)): plain(item) for key, item in value.items()}
+        return {plain(str(key)): plain(element) for key, element in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(element) for element in value]
     return value if isinstance(value, int | float) else None
 
 
@@ -52,12 +52,12 @@ def literal(source: str | ast.expr) -> Any:
 def logged_object(node: ast.expr) -> Any:
     """A repr such as `Params(n=1, kind=<x>)` as a dict. What is not a literal becomes None."""
     if isinstance(node, ast.Call):
-        return {item.arg: logged_object(item.value) for item in node.keywords}
+        return {keyword.arg: logged_object(keyword.value) for keyword in node.keywords}
     if isinstance(node, ast.Dict):
         pairs = zip(node.keys, node.values, strict=True)
         return {str(logged_object(key)): logged_object(value) for key, value in pairs if key}
     if isinstance(node, ast.List | ast.Tuple):
-        return [logged_object(item) for item in node.elts]
+        return [logged_object(element) for element in node.elts]
     try:
         return literal(node)
     except Unusable:
@@ -121,8 +121,8 @@ def field_name(name: str) -> str:
     return _WORD_BREAK.sub("_", name.strip(" \t\ufeff\xa0")).lower()
 
 
-def with_field_names(row: Row) -> Row:
-    return {field_name(name): value for name, value in row.items()}
+def with_field_names(fields: JsonObject) -> JsonObject:
+    return {field_name(name): value for name, value in fields.items()}
 
 
 def identifier(value: Any) -> str | None:

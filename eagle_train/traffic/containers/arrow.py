@@ -20,9 +20,9 @@ _BATCH_ROWS = 128
 def _without_nulls(value: Any) -> Any:
     """Arrow gives each object every key seen in its column. In arguments, those would alter the prompt."""
     if isinstance(value, dict):
-        return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
+        return {str(key): _without_nulls(element) for key, element in value.items() if element is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [_without_nulls(element) for element in value]
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -14,7 +14,7 @@ class Chat(Reader):
     def read(self, row: Row, place: Place) -> None:
         response = row if "choices" in row else row.get("response")
         for entry in from_row(row, response):
-            entry.label = identifier(row.get("id"))
+            entry.row_id = identifier(row.get("id"))
             self.emit(entry, place)
 
 

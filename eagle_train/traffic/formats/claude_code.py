@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, Sink, reason_for
 from eagle_train.traffic.messages import read_messages
@@ -73,7 +74,7 @@ class ClaudeCode(Reader):
 
     def end_file(self) -> None:
         """Each path from a root to a leaf is a thread. A message that cannot be used ends its path."""
-        usable: dict[_Node, list[Row]] = {}
+        usable: dict[_Node, list[Message]] = {}
         ends: dict[_Node, None] = {}
         broken: set[_Node] = set()
         for node in self._nodes:

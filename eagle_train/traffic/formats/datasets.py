@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from eagle_train.traffic.bodies import from_body
-from eagle_train.traffic.entry import Place, Row
+from eagle_train.traffic.entry import JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.messages import ROLES, text_of
 from eagle_train.traffic.rendered import is_rendered
@@ -18,7 +18,7 @@ def _first(row: Row, *names: str) -> Any:
 class _Dataset(Reader):
     def emit_body(self, row: Row, place: Place, response: Any = None, **request: Any) -> None:
         entry = from_body({**row, "input": None, "prompt": None, **request}, response)
-        entry.label = identifier(row.get("id"))
+        entry.row_id = identifier(row.get("id"))
         self.emit(entry, place)
 
 
@@ -32,7 +32,7 @@ class ShareGPT(_Dataset):
         )
 
     def read(self, row: Row, place: Place) -> None:
-        messages: list[Row] = []
+        messages: list[JsonObject] = []
         for turn in map(with_field_names, nested(_first(row, "conversations", "conversation")) or ()):
             speaker = (turn.get("from") or turn["role"]).strip().lower()
             value = turn.get("value", turn.get("content"))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagle_train.traffic.bodies import from_body, session_of
-from eagle_train.traffic.entry import Entry, Place, Row
+from eagle_train.traffic.entry import Entry, JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.messages import positions, system_prompt
 from eagle_train.traffic.skips import Unusable
@@ -19,7 +19,7 @@ class ChainReader(Reader):
         self._latest: dict[str, str] = {}
 
     def emit_chained(
-        self, entry: Entry, body: Row, response: Any, place: Place, format_name: str = ""
+        self, entry: Entry, body: JsonObject, response: Any, place: Place, format_name: str = ""
     ) -> None:
         """Emit `entry`, read from `body`, as soon as its history is known."""
         if body.get("messages") or not body.get("input"):
@@ -60,7 +60,7 @@ class ChainReader(Reader):
             self.sink.skip("missing_history", place)
 
 
-def _api(body: Row, response: Any) -> str:
+def _api(body: JsonObject, response: Any) -> str:
     if body.get("input"):
         return "openai-responses"
     if "system" in body or (isinstance(response, dict) and response.get("type") == "message"):

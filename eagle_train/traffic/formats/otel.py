@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from eagle_train.traffic.bodies import from_body
-from eagle_train.traffic.entry import Place, Row
+from eagle_train.traffic.entry import JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested, nested_or_text, with_field_names
@@ -13,18 +13,18 @@ _PREFIX = "gen_ai."
 _CHAT_OPERATIONS = ("chat", "text_completion", "generate_content")
 
 
-def _value(typed: Row) -> Any:
+def _value(typed: JsonObject) -> Any:
     if not typed:
         return None
     kind, value = next(iter(with_field_names(typed).items()))
     if kind == "array_value":
-        return [_value(item) for item in value.get("values", ())]
+        return [_value(element) for element in value.get("values", ())]
     if kind == "kvlist_value":
         return _attributes(value.get("values"))
     return int(value or 0) if kind == "int_value" else value
 
 
-def _attributes(logged: Any) -> Row:
+def _attributes(logged: Any) -> JsonObject:
     logged = nested(logged) or {}
     return (
         logged
@@ -33,7 +33,7 @@ def _attributes(logged: Any) -> Row:
     )
 
 
-def _spans(row: Row) -> Iterator[Row]:
+def _spans(row: Row) -> Iterator[JsonObject]:
     for outer, inner, leaves in (
         ("resource_spans", "scope_spans", "spans"),
         ("resource_logs", "scope_logs", "log_records"),
@@ -43,16 +43,16 @@ def _spans(row: Row) -> Iterator[Row]:
                 yield from with_field_names(scope).get(leaves, ())
 
 
-def _numbered(attributes: Row, prefix: str) -> list[Row]:
+def _numbered(attributes: JsonObject, prefix: str) -> list[JsonObject]:
     """Older emitters flatten a list of objects into `prefix.0.role`, `prefix.0.content` and so on."""
-    items: dict[int, Row] = {}
+    objects: dict[int, JsonObject] = {}
     for name, value in attributes.items():
         number, _, field = name.removeprefix(f"{prefix}.").partition(".")
         if name.startswith(f"{prefix}.") and number.isdigit():
-            items.setdefault(int(number), {})[field] = value
+            objects.setdefault(int(number), {})[field] = value
     return [
-        {"content": None, **item, "tool_calls": _numbered(item, "tool_calls")}
-        for _, item in sorted(items.items())
+        {"content": None, **element, "tool_calls": _numbered(element, "tool_calls")}
+        for _, element in sorted(objects.items())
     ]
 
 
@@ -70,7 +70,7 @@ class OpenTelemetry(Reader):
             with self.blaming(place):
                 self._span(span, place)
 
-    def _span(self, span: Row, place: Place) -> None:
+    def _span(self, span: JsonObject, place: Place) -> None:
         everything = span | _attributes(span.get("attributes"))
         for event in span.get("events") or ():
             everything |= _attributes(event.get("attributes"))

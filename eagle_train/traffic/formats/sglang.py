@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from eagle_train.traffic.bodies import from_body, with_settings
-from eagle_train.traffic.entry import Entry, Place, Row
+from eagle_train.traffic.entry import Entry, JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
-from eagle_train.traffic.rendered import from_rendered, read_reply
+from eagle_train.traffic.rendered import from_rendered, parse_reply
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import UNDECODABLE, logged_object, parse, syntax_tree
 
@@ -88,11 +88,11 @@ class SGLang(Reader):
                 raise Unusable("not_chat" if "input" in row["obj"] else "sglang_no_text")
             self._waiting.append((from_body(row["obj"]), place))
             if len(self._waiting) > _MOST_IN_FLIGHT:
-                self._land(0)
+                self._flush(0)
         elif row["event"] == _FINISHED:
             self._finished(row["obj"], row.get("out"), place)
 
-    def _finished(self, request: Row, out: Any, place: Place) -> None:
+    def _finished(self, request: JsonObject, out: Any, place: Place) -> None:
         prompt = request.get("text") or request.get("input_ids")
         reply = out.get("text") if isinstance(out, dict) and not _is_cut(out.get("text")) else None
         if self._count(_FINISHED):
@@ -104,9 +104,9 @@ class SGLang(Reader):
                 entry = self._waiting[at][0]
                 entry.served = request.get("sampling_params")
                 if reply:
-                    entry.messages.append(read_reply(reply))
+                    entry.messages.append(parse_reply(reply))
                     entry.rendered_reply = reply if entry.rendered else None
-                self._land(at)
+                self._flush(at)
         elif not prompt:
             raise Unusable("sglang_no_text")
         elif _is_cut(prompt):
@@ -116,12 +116,12 @@ class SGLang(Reader):
                 with_settings(from_rendered(prompt, reply), request.get("sampling_params") or {}), place
             )
 
-    def _land(self, at: int) -> None:
+    def _flush(self, at: int) -> None:
         entry, place = self._waiting.pop(at)
         with self.blaming(place):
             self.emit(entry, place)
 
     def end_file(self) -> None:
         while self._waiting:
-            self._land(0)
+            self._flush(0)
         self._unfinished = 0

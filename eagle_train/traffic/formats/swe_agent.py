@@ -5,7 +5,7 @@ from typing import Any
 from eagle_train.files import digest
 from eagle_train.records import Message
 from eagle_train.traffic.bodies import read_reply, with_settings
-from eagle_train.traffic.entry import Entry, Place, Row
+from eagle_train.traffic.entry import Entry, JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.messages import positions, read_messages
 from eagle_train.traffic.values import nested
@@ -17,7 +17,7 @@ def _messages(logged: Any) -> list[Message]:
     )[0]
 
 
-def _settings(row: Row) -> Row:
+def _settings(row: Row) -> JsonObject:
     model = ((nested(row.get("replay_config")) or {}).get("agent") or {}).get("model") or {}
     mini = ((nested(row.get("info")) or {}).get("config") or {}).get("model") or {}
     return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from eagle_train.records import Sampling
 from eagle_train.traffic.bodies import from_body, with_settings
-from eagle_train.traffic.entry import Entry, Place, Row
+from eagle_train.traffic.entry import Entry, JsonObject, Place
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.rendered import from_rendered, is_cut
 from eagle_train.traffic.skips import Unusable
@@ -48,7 +48,7 @@ def _parameters(flight: _Flight) -> str:
     return params[older.end() :] if (older := _PROMPT.match(params)) else params
 
 
-def _settings(flight: _Flight) -> Row:
+def _settings(flight: _Flight) -> JsonObject:
     """The first of each name: a schema or a pattern later in the line can hold any text."""
     found = dict(reversed(_PARAMETER.findall(_parameters(flight))))
     return {name: literal(found[name]) for name in found.keys() & Sampling.__dataclass_fields__.keys()}
@@ -56,7 +56,7 @@ def _settings(flight: _Flight) -> Row:
 
 def _from_body(flight: _Flight, logged: str) -> Entry:
     try:
-        body: Row = parse(logged)
+        body: JsonObject = parse(logged)
     except Unusable as fault:
         raise Unusable("vllm_cut" if fault.reason == "malformed" else fault.reason) from None
     if "PoolingParams(" in (flight.params or ""):
@@ -106,7 +106,7 @@ class Vllm(Reader):
             key = key.removesuffix("-0")
         flight = self._flights.get(key)
         if flight and getattr(flight, part) is not None:  # The id is in use again.
-            self._land(key)
+            self._flush(key)
             flight = None
         if flight is None:
             if part == "output":
@@ -117,12 +117,12 @@ class Vllm(Reader):
             self._unanswered = max(self._unanswered - 1, 0)
         setattr(flight, part, line[match.end() :])
         if part == "output":
-            self._land(key)
+            self._flush(key)
         if len(self._flights) > _MOST_IN_FLIGHT:
-            self._land(next(iter(self._flights)))
+            self._flush(next(iter(self._flights)))
         return True
 
-    def _land(self, key: str) -> None:
+    def _flush(self, key: str) -> None:
         flight = self._flights.pop(key)
         if flight.body is None and self._unanswered:
             self._unanswered -= 1
@@ -132,5 +132,5 @@ class Vllm(Reader):
 
     def end_file(self) -> None:
         for key in list(self._flights):
-            self._land(key)
+            self._flush(key)
         self._unanswered = 0
