@@ -38,6 +38,14 @@ def rank(group: NDArray[Any], *preferences: NDArray[Any]) -> Numbers:
     return ranks
 
 
+def find(ordered: Hashes, queries: Hashes) -> Numbers:
+    """Where each query is in `ordered`, or -1. On hashes, `np.isin` is many times slower."""
+    if not len(ordered):
+        return np.full(len(queries), -1)
+    at = np.minimum(np.searchsorted(ordered, queries), len(ordered) - 1)
+    return np.where(ordered[at] == queries, at, -1)
+
+
 def copies(values: NDArray[Any]) -> Numbers:
     """For each value, how often it occurs."""
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)

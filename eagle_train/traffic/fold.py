@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle_train.traffic.arrays import best, scramble
+from eagle_train.traffic.arrays import best, find, scramble
 from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
 
 
@@ -43,7 +43,7 @@ def _threads(index: Index, kept: Mask) -> Numbers:
     earlier = kept[index.entry]
     earlier[index.last] = False
     tip = index.history[index.last]
-    continued = kept & np.isin(tip, index.history[earlier])
+    continued = kept & (find(np.sort(index.history[earlier]), tip) >= 0)
     thread = np.where(kept & ~continued, np.arange(len(kept)), -1)
 
     earlier &= ~continued[index.entry]
@@ -52,10 +52,11 @@ def _threads(index: Index, kept: Mask) -> Numbers:
     # A request joins a thread of its own session if it can. Some gateways give each request a new session.
     for salt in (scramble(index.entries["session"], 1), np.zeros(len(kept), np.uint64)):
         waiting = np.flatnonzero(continued & (thread < 0))
-        keys, sought = history ^ salt[owner], tip[waiting] ^ salt[waiting]
-        choice = best(keys, identity)
-        found = np.isin(sought, keys)
-        thread[waiting[found]] = owner[choice][np.searchsorted(keys[choice], sought[found])]
+        if len(waiting):
+            keys = history ^ salt[owner]
+            choice = best(keys, identity)
+            at = find(keys[choice], tip[waiting] ^ salt[waiting])
+            thread[waiting] = np.where(at >= 0, owner[choice][at], -1)
     return thread
 
 
@@ -66,7 +67,7 @@ def _turns(index: Index, conversation: Numbers) -> Numbers:
     point = index.history[candidates] ^ scramble(conversation.astype(np.uint64), 2)[entry]
     # A request that was logged without its reply may find it in the history of a later one.
     reply_kept = index.reply_kept[candidates]
-    useful = reply_kept | ~np.isin(point, point[reply_kept])
+    useful = reply_kept | (find(np.sort(point[reply_kept]), point) < 0)
     candidates, entry, point = candidates[useful], entry[useful], point[useful]
     distance = index.last[entry] - candidates
     chosen = distance == 0

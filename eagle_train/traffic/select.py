@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from eagle_train.progress import log
 from eagle_train.recipe.traffic import TrafficSettings
-from eagle_train.traffic.arrays import best, rank, scramble
+from eagle_train.traffic.arrays import best, find, rank, scramble
 from eagle_train.traffic.entry import File
 from eagle_train.traffic.fold import Folded
 from eagle_train.traffic.index import Index, Mask, Numbers
@@ -61,9 +61,9 @@ def _unshared(index: Index, folded: Folded, split: Numbers) -> Numbers:
     turn_split = split[folded.conversation[index.entry[folded.turns]]]
     kept = turn_split != UNUSED
     for name in range(TRAIN + 1, split.max() + 1):
-        before = index.history[folded.turns[kept & (turn_split < name)]]
+        before = np.sort(index.history[folded.turns[kept & (turn_split < name)]])
         held = np.flatnonzero(turn_split == name)
-        kept[held] = ~np.isin(index.history[folded.turns[held]], before)
+        kept[held] = find(before, index.history[folded.turns[held]]) < 0
     return folded.turns[kept]
 
 

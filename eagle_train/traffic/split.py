@@ -5,7 +5,7 @@ import numpy as np
 from eagle_train.errors import InputError
 from eagle_train.recipe.traffic import TrafficSettings
 from eagle_train.records import Split
-from eagle_train.traffic.arrays import best, copies, scramble, starts
+from eagle_train.traffic.arrays import best, copies, find, scramble, starts
 from eagle_train.traffic.fold import Folded
 from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
 
@@ -35,8 +35,8 @@ def _has_own_turn(index: Index, folded: Folded, openings: Hashes) -> Mask:
     """A conversation whose every turn is also under another opening would be emptied by holding it out."""
     history, conversation = index.history[folded.turns], folded.conversation[index.entry[folded.turns]]
     distinct = best(history ^ scramble(openings, 6)[conversation])
-    shared = history[distinct][copies(history[distinct]) > 1]
-    return np.bincount(conversation[~np.isin(history, shared)], minlength=len(openings)) > 0
+    shared = np.sort(history[distinct][copies(history[distinct]) > 1])
+    return np.bincount(conversation[find(shared, history) < 0], minlength=len(openings)) > 0
 
 
 def _hold(split: Numbers, name: int, order: Numbers, draw: Hashes, settings: TrafficSettings) -> None:
