@@ -2,11 +2,8 @@
 
 import json
 import random
-from contextlib import suppress
 
 import pytest
-
-from eagle_train.errors import InputError
 
 ODD = [None, True, 0, -1.5, "", "x", "[", "{}", "\ud800", [], [None], ["x"], [[]], {}, {"x": 1}, [{}], 10**30]
 
@@ -66,24 +63,34 @@ def test_mutated_rows_are_each_read_or_counted(load, chat):
     assert sum(found.summary["formats"].values()) + faults == len(rows)
 
 
+def mutated(path, draw):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".log":
+        start = draw.randrange(len(text))
+        return text[:start] + draw.choice("\n'\"{[(\\") + text[start + draw.randrange(80) :]
+    rows = json.loads(f"[{','.join(text.splitlines())}]" if path.suffix == ".jsonl" else f"[{text}]")
+    for holder, key in draw.sample(list(slots(rows)), 3):
+        holder[key] = draw.choice(ODD)
+    return rows
+
+
 @pytest.mark.parametrize(
     "pattern",
     ["*.jsonl", "*s.json", "sharegpt.json", "*.traj", "*.log", "claude-code/*", "codex/*", "openhands/*"],
 )
-def test_mutated_samples_never_crash(load, shared, pattern):
+def test_a_mutated_sample_never_stops_the_run_and_is_mostly_read(load, chat, shared, pattern):
     draw = random.Random(pattern)
-    for path in sorted((shared / "traffic-samples").glob(pattern)):
-        text = path.read_text(encoding="utf-8")
+    paths = sorted((shared / "traffic-samples").glob(pattern))
+    assert paths
+    sound = [chat("A sound row in another file")]
+    for path in paths:
+        survivors = 0
         for _ in range(12):
-            if path.suffix == ".log":
-                start = draw.randrange(len(text))
-                source = text[:start] + draw.choice("\n'\"{[(\\") + text[start + draw.randrange(80) :]
-            else:
-                source = json.loads(
-                    f"[{','.join(text.splitlines())}]" if path.suffix == ".jsonl" else f"[{text}]"
-                )
-                for holder, key in draw.sample(list(slots(source)), 3):
-                    holder[key] = draw.choice(ODD)
-            with suppress(InputError):
-                for request in load(source, keep_replies=True, redact=draw.random() < 0.3).requests:
-                    check(request)
+            found = load(sound, mutated(path, draw), keep_replies=True, redact=draw.random() < 0.3)
+            _, *requests = found.requests
+            assert found.prompts[0] == ["A sound row in another file"]
+            for request in requests:
+                check(request)
+            survivors += bool(requests)
+        # Three odd values leave most of a file usable. Batch results give nothing without their requests.
+        assert survivors >= 6 or path.name == "openai-batch-output.jsonl", path.name
