@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import zstandard
@@ -145,6 +146,27 @@ def test_a_row_past_the_size_limit_is_skipped(load, chat, monkeypatch):
     found = load([ROWS[0], huge, ROWS[1]])
     assert (found.texts, found.lines) == (TEXTS, {"too_long": [2]})
     assert load(json.dumps([*ROWS, huge])).skipped == {"too_long_document": 1}
+
+
+def test_a_line_may_be_as_long_as_the_limit(monkeypatch):
+    monkeypatch.setattr(streams, "MAX_ROW_CHARACTERS", 3)
+    lines = streams.lines(io.StringIO("abc\nabcd\n\nabc"))
+    assert [getattr(line, "reason", line) for line in lines] == ["abc\n", "too_long", "\n", "abc"]
+
+
+def test_a_pipe_may_deliver_a_byte_at_a_time(load, monkeypatch):
+    class Trickle(io.BytesIO):
+        def readinto(self, buffer):
+            return super().readinto(memoryview(buffer)[:1])
+
+    for save in SAVINGS:
+        pipe = io.BufferedReader(Trickle(save(DOCUMENT)))
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=pipe, isatty=lambda: False))
+        assert load(Path("-")).texts == TEXTS
+
+
+def test_the_nuls_that_rotation_leaves_are_not_an_encoding(load):
+    assert load("\0" * 64 + JSONL).texts == TEXTS
 
 
 def test_a_cell_may_exceed_the_csv_modules_default(load):
