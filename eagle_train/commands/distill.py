@@ -34,20 +34,10 @@ def _distill(
     from_run: Location | None,
     options: Options,
 ) -> dict[str, Any]:
-    folder, states, training = (
-        Path(out).expanduser().resolve(),
-        last != "regenerate",
-        last in ("train", "report"),
-    )
+    folder = Path(out).expanduser().resolve()
+    states, training = last != "regenerate", last in ("train", "report")
     source = None if from_run is None else StoredRun.existing(from_run)
-    if source and source.folder == folder:
-        raise InputError(
-            "--from and --out name the same folder", "Give a new --out, or leave out --from to resume."
-        )
-    if not listed(traffic) and (not source or listed(replay) or options.get("limit")):
-        raise InputError(
-            "No traffic was given", "Pass --traffic PATH, or only --from RUN to train on that run's data."
-        )
+    _check_inputs(folder, source, traffic, replay, options)
     settings = settings_of(recipe, options, source, traffic)
     if training:
         check_compute(settings)
@@ -57,7 +47,7 @@ def _distill(
     with ExitStack() as stack:
         rendezvous = stack.enter_context(outside_launcher(folder))
         if rendezvous and rendezvous.rank:
-            return {}
+            return {}  # This rank has done its part of `fit`, and the rest is rank 0's.
         stack.enter_context(locked(folder))
         run = Run(folder, settings, source)
         requests = stack.enter_context(Requests(run, traffic, replay))
@@ -66,9 +56,10 @@ def _distill(
 
         if not finished(run, Stage.DATA):
             if training and streams_from_a_launched_server(settings):
+                server = managed_server(settings, run.target, run.spec.aux_layers, folder)
                 run.use_server(
-                    stack.enter_context(managed_server(settings, run.target, run.spec.aux_layers, folder))
-                )
+                    stack.enter_context(server)
+                )  # It stays up, for the states that are not stored.
             make_data(run, requests, states=states)
         if not training:
             return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
@@ -89,6 +80,19 @@ def _distill(
             findings = for_any_engine([Finding(**found) for found in result["findings"]], run.vllm)
             result["hub"] = publish(folder / "head", settings, run.target, findings, result)
         return result
+
+
+def _check_inputs(
+    folder: Path, source: StoredRun | None, traffic: Locations, replay: Locations, options: Options
+) -> None:
+    if source and source.folder == folder:
+        raise InputError(
+            "--from and --out name the same folder", "Give a new --out, or leave out --from to resume."
+        )
+    if not listed(traffic) and (not source or listed(replay) or options.get("limit")):
+        raise InputError(
+            "No traffic was given", "Pass --traffic PATH, or only --from RUN to train on that run's data."
+        )
 
 
 def distill(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack, get_args
 
 from eagle_train.acceptance import Acceptance
@@ -67,23 +68,17 @@ def generate(
     network = stored.build(tensors).to(model.device, model.dtype)
     texts = [GrowingText(tokenizer.decode) for _ in made]
 
-    def send(indices: range, *, whole: bool) -> None:
-        if on_text is None:
-            return
+    def send(*, whole: bool = False) -> None:
         for index in indices:
-            if piece := texts[index].more(made[index].reply, whole=whole):
+            if on_text and (piece := texts[index].more(made[index].reply, whole=whole)):
                 on_text(index, piece)
 
-    def run(indices: range) -> None:
-        batch = [made[index] for index in indices]
-        speculate(model, network, batch, how, ends, lambda: send(indices, whole=False))
-        send(indices, whole=True)
-
-    def ends(reply: list[int]) -> bool:
-        return tokenizer.ends_reply(reply, None)
-
     for first in range(0, len(made), BATCH):
-        run(range(first, min(first + BATCH, len(made))))
+        indices = range(len(made))[first : first + BATCH]
+        speculate(
+            model, network, made[first : first + BATCH], how, partial(tokenizer.ends_reply, stop=None), send
+        )
+        send(whole=True)
     replies = [{"text": tokenizer.decode(each.reply), "token_ids": each.reply} for each in made]
     accepted = Acceptance.of((count for each in made for count in each.rounds), how.k)
     return replies[0] | {"replies": replies} | accepted.figures()

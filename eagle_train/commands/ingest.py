@@ -8,7 +8,7 @@ from typing import Any
 
 from eagle_train.errors import InputError
 from eagle_train.files import atomic
-from eagle_train.recipe.load import load_recipe
+from eagle_train.recipe.options import listed, resolve
 from eagle_train.traffic import open_traffic
 from eagle_train.traffic.containers.paths import expand
 from eagle_train.traffic.values import encode
@@ -33,9 +33,7 @@ def ingest(
 
     `settings` maps dotted recipe keys to values.
     """
-    overrides = {**(settings or {}), **({} if limit is None else {"traffic.limit": limit})}
-    selection = load_recipe(recipe, overrides).traffic
-    arguments = [str(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    selection, arguments = resolve(recipe, {"limit": limit, "settings": settings}).traffic, listed(paths)
     target = Path(out).expanduser().resolve()
     _check_output(target, arguments)
     with ExitStack() as stack:

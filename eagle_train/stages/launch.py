@@ -34,7 +34,8 @@ class Rendezvous:
         self.verdict = ""
 
     def tell(self, verdict: str) -> None:
-        if not self.verdict:
+        """Only rank 0 speaks, and only once."""
+        if not self.rank and not self.verdict:
             self.verdict = verdict
             self.store.set("verdict", verdict)
             self.store.wait([f"heard/{rank}" for rank in range(1, self.size)], WAIT_FOR_A_STEP)
@@ -51,8 +52,7 @@ class Rendezvous:
     def train(self, folder: Path) -> None:
         from eagle_train.training.zero import ZeroBackend, join_ranks
 
-        if self.rank == 0:
-            self.tell("train")
+        self.tell("train")
         if not (folder / "start.json").exists():
             raise EagleTrainError(
                 f"Rank {self.rank} cannot see {folder}", "Put --out on a file system that all nodes share."
@@ -113,12 +113,12 @@ def _start_ranks(run: StoredRun) -> None:
 @contextmanager
 def outside_launcher(folder: Path) -> Iterator[Rendezvous | None]:
     """Under one, ranks above 0 do their whole part here, and rank 0 tells them how the run ends."""
-    rendezvous = Rendezvous() if launched() else None
-    if rendezvous is None or rendezvous.rank:
-        if rendezvous:
-            rendezvous.follow(folder)
-        yield rendezvous
+    if not launched():
+        yield None
         return
+    rendezvous = Rendezvous()
+    if rendezvous.rank:
+        rendezvous.follow(folder)
     try:
         yield rendezvous
     except BaseException:
@@ -139,5 +139,5 @@ def fit(run: Run, rendezvous: Rendezvous | None) -> None:
         _start_ranks(run)
     else:
         fit_here(run)
-    run.tensors.release()
+    run.tensors.release()  # Streaming has used the output layer.
     release_memory()
