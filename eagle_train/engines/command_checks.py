@@ -3,7 +3,6 @@
 import shlex
 
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.engines import parallelism
 from eagle_train.engines.command_lines import CONNECTORS, SPECULATION, extracts_final_state, given_context
 from eagle_train.engines.parallelism import Parallelism
 from eagle_train.errors import InputError
@@ -112,7 +111,7 @@ def _extraction(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> li
     if flags.value_of(recipe.server.args, *CONNECTORS) is not None:
         message = "The extraction command has our connector in place of the KV transfer or offloading in server.args."
         findings.append(Finding("engine_support", "info", message))
-    if (used := sizes.for_extraction(target)) != parallelism:
+    if (used := sizes.for_extraction(target)) != sizes:
         message = f"vLLM cannot extract this target with {_shown(sizes)}, so the extraction command has {_shown(used)}."
         findings.append(Finding("engine_support", "warning", message, "Check that this suits your GPUs."))
     if LINEAR in target.layer_kinds:
