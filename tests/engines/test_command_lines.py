@@ -246,6 +246,8 @@ def test_glm_is_extracted_whole_and_a_layout_that_would_not_serve_is_an_error(
     assert words[3 : words.index("--max-model-len")] == extraction.split()
     assert [f.code for f in command_findings(recipe, target) if f.severity == "error"] == errors
     assert "aux_layers" not in [f.code for f in command_findings(recipe, target, release=28)]
+    told = any("so the extraction command has" in f.message for f in command_findings(recipe, target))
+    assert told == (extraction != args)
 
 
 @pytest.mark.parametrize(("value", "final"), [(None, False), ("0", False), ("1", True)])
