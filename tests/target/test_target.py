@@ -13,7 +13,7 @@ from eagle_train.errors import InputError
 from eagle_train.recipe.load import load_recipe
 from eagle_train.sizing import estimate
 from eagle_train.target.spec import read_target
-from eagle_train.target.tensors import NAMES, read_tensors
+from eagle_train.target.tensors import read_tensors
 from eagle_train.target.tokenizer import Tokenizer
 from tests.support.runs import cli_json, codes
 
@@ -42,6 +42,13 @@ CONFIG = {
     "vocab_size": 200,
 }
 CONFIG |= {"rms_norm_eps": 1e-6, "max_position_embeddings": 1024, "rope_theta": 1e6}
+NAMES = {
+    "llama": ("model.embed_tokens", "model.norm", "lm_head"),
+    "kimi": ("language_model.model.embed_tokens", "language_model.model.norm", "language_model.lm_head"),
+    "qwen3.5": ("model.language_model.embed_tokens", "model.language_model.norm", "lm_head"),
+    "no-inner-model": ("language_model.embed_tokens", "language_model.norm", "language_model.lm_head"),
+}
+"""Written out, and not taken from the reader's own table, so that a mistake in that table shows."""
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
 
@@ -53,7 +60,7 @@ def folder_with(path, config, tensors=None):
     return path
 
 
-def three(names=NAMES[0]):
+def three(names=NAMES["llama"]):
     torch.manual_seed(0)
     return {
         f"{name}.weight": torch.randn(shape)
@@ -143,7 +150,7 @@ def test_remote_tokenizer_code_needs_the_flag(tmp_path):
     assert not (folder / "ran").exists()
 
 
-@pytest.mark.parametrize("names", NAMES)
+@pytest.mark.parametrize("names", NAMES.values(), ids=NAMES)
 def test_only_the_shards_of_the_three_tensors_are_downloaded(tmp_path, monkeypatch, names):
     tensors, fetched = three(names), []
     places = {name: f"{at}.safetensors" for at, name in enumerate([*tensors, "model.layers.0.mlp.weight"])}
