@@ -18,6 +18,7 @@ MOVE_ROPE = "Continue the head with --init and --set head.rope=target."
 def engine_findings(
     spec: HeadSpec, target: TargetSpec, served_context: int | None = None, vllm: Vllm = RECENT
 ) -> list[Finding]:
+    """A short context is an error where the served one is known."""
     findings = vllm_findings(spec, target, vllm) + [
         Finding("engine_support", "warning", f"SGLang {difference}.", "Serve this head with vLLM.")
         for difference in kind_of(spec).sglang_differences(spec, target)
@@ -35,13 +36,12 @@ def engine_findings(
             f"The head's rope is {spec.rope.parameters()}, and the target's is {target.rope.parameters()}."
         )
         findings.append(Finding("rope_mismatch", "warning", message, MOVE_ROPE))
-    context, needed = (
-        min(spec.max_position_embeddings, spec.rope.reach or spec.max_position_embeddings),
-        served_context or target.context,
-    )
-    if context < needed:
+    context = min(spec.max_position_embeddings, spec.rope.reach or spec.max_position_embeddings)
+    if context < (needed := served_context or target.context):
         message = f"The head's context is {context:,} tokens, and the target is served at {needed:,}."
-        findings.append(Finding("context_too_short", "warning", message, MOVE_ROPE))
+        findings.append(
+            Finding("context_too_short", "error" if served_context else "warning", message, MOVE_ROPE)
+        )
     return findings
 
 
@@ -53,14 +53,8 @@ def config_findings(
     draft_context: int | None = None,
     vllm: Vllm = RECENT,
 ) -> list[Finding]:
-    """A short context is an error where the served one is known."""
     findings = kind_of(spec).config_findings(Repository.at(head).json("config.json"), spec, target, vllm)
-    findings += [
-        replace(finding, severity="error")
-        if finding.code == "context_too_short" and served_context
-        else finding
-        for finding in engine_findings(spec, target, served_context, vllm)
-    ]
+    findings += engine_findings(spec, target, served_context, vllm)
     if draft_context and draft_context < (needed := served_context or target.context):
         message = (
             f"The draft is limited to {draft_context:,} tokens, and the target is served at {needed:,}. "

@@ -9,11 +9,11 @@ states of that many leading tokens.
 import json
 import os
 import struct
-from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -66,13 +66,6 @@ def write_states(
             file.write(rows.view(torch.uint8).flatten().numpy().data)
 
 
-class _Written:
-    """Stands where the stock connector keeps a CUDA event. vLLM frees the request's blocks once it is true."""
-
-    def __init__(self, future: Future[None]) -> None:
-        self.query = future.done
-
-
 @dataclass
 class _SaveFrom(PendingSave):
     start: int = 0
@@ -101,8 +94,7 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
         skip = (request.kv_transfer_params or {}).get("skip_tokens")
         if (save := self._pending_saves.get(request.request_id)) is not None:
             start = min(max(skip, 0), len(save.token_ids)) if isinstance(skip, int) else 0
-            given = {field.name: getattr(save, field.name) for field in fields(save)}
-            self._pending_saves[request.request_id] = _SaveFrom(**given, start=start)
+            self._pending_saves[request.request_id] = _SaveFrom(**vars(save), start=start)
         return outcome
 
     def _submit_async_write(self, pending: Any) -> None:
@@ -128,5 +120,6 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
 
         future = self._executor.submit(write)
         self._req_futures[pending.req_id] = future
-        self._req_copy_events[pending.req_id] = _Written(future)
+        # In place of the stock connector's CUDA event. vLLM frees the request's blocks once `query` is true.
+        self._req_copy_events[pending.req_id] = SimpleNamespace(query=future.done)
         future.add_done_callback(lambda done: self._on_write_done(pending.req_id, done))
