@@ -29,11 +29,11 @@ def _unpack_fp4(packed: Tensor) -> Tensor:
     return table[torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()]
 
 
-def read_matrix(tensors: Mapping[str, Tensor], stem: str, width: int, where: str) -> Tensor:
+def read_matrix(weights: Mapping[str, Tensor], stem: str, width: int, where: str) -> Tensor:
     """The matrix stored under `stem`: as it is, or in bfloat16 if it was quantized."""
 
     def part(*names: str) -> Tensor | None:
-        return next((tensors[f"{stem}.{name}"] for name in names if f"{stem}.{name}" in tensors), None)
+        return next((weights[f"{stem}.{name}"] for name in names if f"{stem}.{name}" in weights), None)
 
     stored = part("weight", "weight_packed")
     assert stored is not None

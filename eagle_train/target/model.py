@@ -5,7 +5,7 @@ import inspect
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import psutil
 import torch
@@ -28,6 +28,10 @@ LOADING_FAULTS = OSError, ValueError, KeyError, ImportError, RuntimeError
 
 class TargetUnavailable(InputError):
     """The target cannot run in this process."""
+
+    @classmethod
+    def because(cls, error: Exception, spec: TargetSpec) -> Self:
+        return cls(f"transformers cannot load {spec.repository}: {first_line(error)}", USE_A_SERVER)
 
 
 class LoadFailed(TargetUnavailable):
@@ -91,9 +95,7 @@ def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: f
             **source,
         )
     except LOADING_FAULTS as error:
-        raise LoadFailed(
-            f"transformers cannot load {repository}: {first_line(error)}", USE_A_SERVER
-        ) from error
+        raise LoadFailed.because(error, spec) from error
     if missing := sorted(
         name for name in info["missing_keys"] if "vis" not in name and "projector" not in name
     ):
@@ -117,9 +119,7 @@ class TargetModel:
         try:
             self.model = _load(spec, settings, device, most_bytes)
         except LOADING_FAULTS as error:
-            raise TargetUnavailable(
-                f"transformers cannot load {spec.repository}: {first_line(error)}", USE_A_SERVER
-            ) from error
+            raise TargetUnavailable.because(error, spec) from error
         self.spec, self.aux_layers = spec, aux_layers
         if spec.num_hidden_layers in aux_layers:  # transformers gives that state only after the final norm.
             self.model.get_decoder().norm.register_forward_pre_hook(
@@ -198,9 +198,10 @@ class CachedSequence:
             self.cache.crop(length - len(self.tokens))
             self.tokens = kept
             return
-        start, self.cache = (
-            self._snapshot if self._snapshot and self._snapshot[0] <= length else (0, self.target.new_cache())
-        )
+        if self._snapshot and self._snapshot[0] <= length:
+            start, self.cache = self._snapshot
+        else:
+            start, self.cache = 0, self.target.new_cache()
         self._snapshot, self.tokens = None, kept[:start]
         if start < length:
             self.feed(kept[start:])

@@ -1,7 +1,5 @@
 """A model's files, in a folder or on the Hub, fetched one at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,35 +45,10 @@ class Repository:
             raise InputError(f"{self} refers to the file {name}, outside itself", "Correct its index file.")
         if self.local:
             return path if (path := Path(self.name, name)).is_file() else None
-        with self.explained():
-            try:
-                return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
-            except hub_errors.RemoteEntryNotFoundError:
-                return None
-            except hub_errors.LocalEntryNotFoundError:
-                # Offline, a file that was never downloaded looks the same as one that does not exist.
-                cached = huggingface_hub.try_to_load_from_cache(
-                    self.name, "config.json", revision=self.revision
-                )
-                if isinstance(cached, str):
-                    return None
-                raise
-
-    def require(self, name: str) -> Path:
-        if (path := self.find(name)) is None:
-            raise InputError(
-                f"{self} has no {name}", "Check that it is the right model, and that it is complete."
-            )
-        return path
-
-    def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
-        path = self.find(name) if optional else self.require(name)
-        return read_json(path, "Restore the file.") if path else {}
-
-    @contextmanager
-    def explained(self) -> Iterator[None]:
         try:
-            yield
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
         except hub_errors.GatedRepoError as error:
             raise InputError(f"{self} is gated", "Accept its terms on the Hub, and set HF_TOKEN.") from error
         except hub_errors.RevisionNotFoundError as error:
@@ -88,7 +61,25 @@ class Repository:
                 "Check the name. For a private model, set HF_TOKEN.",
             ) from error
         except (hub_errors.HfHubHTTPError, OSError) as error:
+            # Offline, a file that was never downloaded looks the same as one that does not exist.
+            if isinstance(error, hub_errors.LocalEntryNotFoundError) and self._is_cached():
+                return None
             raise InputError(
                 f"{self} is not a folder, and the Hub did not supply it ({first_line(error.__cause__ or error)})",
                 "Check the name, the network and HF_TOKEN, or give a local folder.",
             ) from error
+
+    def _is_cached(self) -> bool:
+        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return isinstance(config, str)
+
+    def require(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            raise InputError(
+                f"{self} has no {name}", "Check that it is the right model, and that it is complete."
+            )
+        return path
+
+    def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        path = self.find(name) if optional else self.require(name)
+        return read_json(path, "Restore the file.") if path else {}

@@ -185,8 +185,6 @@ def read_latent(config: Mapping[str, Any], where: str) -> LatentSpec:
     return LatentSpec(positive(config, "q_lora_rank", where) if config.get("q_lora_rank") else None, *sizes)
 
 
-def _stop_ids(generation: Mapping[str, Any], *configs: Mapping[str, Any]) -> tuple[int, ...]:
-    ids: Any = next(
-        (c["eos_token_id"] for c in (generation, *configs) if c.get("eos_token_id") is not None), []
-    )
+def _stop_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+    ids: Any = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), [])
     return tuple(ids) if isinstance(ids, list) else (ids,)

@@ -119,28 +119,25 @@ def wrong_tokens(logits: Tensor, reply: list[int], margin: float = ROUNDING_MARG
 def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> TargetTensors:
     """From the target's checkpoint, or from a copy of the three in `repository`."""
     repository = repository or spec.repository
-    checkpoint, where = Weights(repository), str(repository)
+    weights, where = Weights(repository), str(repository)
 
-    def find(role: int) -> str | None:
-        stems = (names[role] for names in NAMES)
-        return next(
-            (s for s in stems if f"{s}.weight" in checkpoint or f"{s}.weight_packed" in checkpoint), None
-        )
-
-    def read(role: int, shape: tuple[int, ...]) -> Tensor:
-        if (stem := find(role)) is None:
+    def read(stems: tuple[str, ...], *shape: int) -> Tensor:
+        stem = next((s for s in stems if f"{s}.weight" in weights or f"{s}.weight_packed" in weights), None)
+        if stem is None:
             raise InputError(
-                f"{where} has no {NAMES[0][role]}.weight under any known name",
+                f"{where} has no {stems[0]}.weight under any known name",
                 "Check that the checkpoint is complete.",
             )
-        tensor = read_matrix(checkpoint, stem, spec.hidden_size, where)
-        if tensor.shape != shape or f"{stem}.bias" in checkpoint:
+        tensor = read_matrix(weights, stem, spec.hidden_size, where)
+        if tensor.shape != shape or f"{stem}.bias" in weights:
             raise InputError(
                 f"{where}: {stem} has the shape {list(tensor.shape)} or a bias, not a plain {list(shape)}",
                 "Check that the config and the weights are of one model.",
             )
         return tensor
 
-    matrix = spec.vocab_size, spec.hidden_size
-    embedding = read(0, matrix)
-    return TargetTensors(spec, embedding, read(1, matrix[1:]), embedding if spec.tied else read(2, matrix))
+    embedding_stems, norm_stems, output_stems = zip(*NAMES, strict=True)
+    embedding = read(embedding_stems, spec.vocab_size, spec.hidden_size)
+    norm = read(norm_stems, spec.hidden_size)
+    lm_head = embedding if spec.tied else read(output_stems, spec.vocab_size, spec.hidden_size)
+    return TargetTensors(spec, embedding, norm, lm_head)

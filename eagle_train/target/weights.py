@@ -1,6 +1,7 @@
 """Read named tensors from a checkpoint, touching only the shards that hold them."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ FILE_NAMES = "model.safetensors", "pytorch_model.bin"
 class Weights(Mapping[str, Tensor]):
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
-        self._open: dict[str, Any] = {}
+        self._shard = cache(lambda name: _open(repository.require(name)))
         self._files, self._index_file = self._index()
 
     def _index(self) -> tuple[dict[str, str], str | None]:
@@ -34,11 +35,6 @@ class Weights(Mapping[str, Tensor]):
     def files(self) -> list[str]:
         """The shards, and their index if there is one."""
         return [*sorted(set(self._files.values())), *filter(None, [self._index_file])]
-
-    def _shard(self, name: str) -> Any:
-        if name not in self._open:
-            self._open[name] = _open(self.repository.require(name))
-        return self._open[name]
 
     def __getitem__(self, key: str) -> Tensor:
         shard = self._shard(self._files[key])
