@@ -1,12 +1,16 @@
 """A reply in the making, and the states that it has produced."""
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from eagle_train.ops.sampling import Turn
-from eagle_train.records import Features, Sample
+from eagle_train.records import Features, Sample, Skip, TopLogprobs
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.target.tokenizer import Tokenizer
+from eagle_train.teacher.interface import NOT_FINITE, features_of, finite
 from eagle_train.teacher.jobs import Job
 
 
@@ -17,7 +21,8 @@ class Decoding:
         self.reply: list[int] = []
         self.stopped = self.broken = False
         self._aux: list[Tensor] = []
-        self._teacher: list[tuple[Tensor, ...]] = []
+        self._final: list[Tensor] = []
+        self._top = TopLogprobs([], [])
 
     @property
     def tokens(self) -> list[int]:
@@ -31,18 +36,22 @@ class Decoding:
     def turn(self) -> Turn:
         return Turn(self.job.sampling, self.job.prompt, self.reply, self.generator)
 
-    def advance(self, aux: Tensor, token: int, teacher: tuple[Tensor, ...]) -> None:
-        """`aux` has the newly fed rows; `teacher` has the last row's top id, its log-probability and its final state."""
-        if not teacher[1].isfinite():
+    def advance(self, token: int, aux: Tensor, final: Tensor, top_id: int, top_logprob: float) -> None:
+        """`aux` has the newly fed rows, and the rest is of the last of them."""
+        if not math.isfinite(top_logprob):
             self.broken = True
             return
         self._aux.append(aux.clone())
-        self._teacher.append(tuple(x.clone() for x in teacher))
+        self._final.append(final.clone())
+        self._top.ids.append([top_id])
+        self._top.logprobs.append([top_logprob])
         self.reply.append(token)
         self.stopped = self.tokenizer.ends_reply(self.reply, self.job.sampling.stop)
 
-    def result(self, target: TargetTensors) -> tuple[Sample, Features]:
-        sample = Sample(self.job.key, self.job.prompt, self.reply, cut=not self.stopped)
-        ids, logprobs, final = (torch.stack(column) for column in zip(*self._teacher, strict=True))
-        head = sample.key, torch.tensor(sample.tokens), len(sample.prompt), (torch.cat(self._aux),)
-        return sample, Features(*head, ids, logprobs, final, target.normaliser(final, ids, logprobs))
+    def results(self, target: TargetTensors) -> list[Sample | Features | Skip]:
+        if not self.broken:
+            sample = Sample(self.job.key, self.job.prompt, self.reply, cut=not self.stopped)
+            aux, final = torch.cat(self._aux), torch.stack(self._final)
+            if finite(features := features_of(replace(sample, top=self._top), aux, final, target)):
+                return [sample, features]
+        return [Skip(self.job.key, NOT_FINITE)]

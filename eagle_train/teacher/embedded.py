@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -86,8 +87,7 @@ class EmbeddedTeacher(Teacher):
                     waiting.appendleft(active.pop())
                 ended = self._decode(active, slots)
             for sequence in ended:
-                result = None if sequence.broken else sequence.result(self.tensors)
-                yield from result if result and finite(result[1]) else [Skip(sequence.job.key, NOT_FINITE)]
+                yield from sequence.results(self.tensors)
 
     def _new_slots(self) -> Slots:
         probe = CachedSequence(self.model)
@@ -106,9 +106,9 @@ class EmbeddedTeacher(Teacher):
     def _admit(self, sequence: Decoding, active: list[Decoding], slots: Slots) -> list[Decoding]:
         tokens = sequence.tokens
         states = self._prefill(tokens)
-        _advance(
-            [sequence], States(states.aux[-1:], states.final, states.logits) if sequence.reply else states
-        )
+        if sequence.reply:  # It was put back, and has the earlier rows already.
+            states = replace(states, aux=states.aux[-1:])
+        _advance([sequence], states)
         if sequence.done:
             return [sequence]
         slots.add(self._last.cache, len(tokens))
@@ -135,13 +135,13 @@ class EmbeddedTeacher(Teacher):
 def _advance(sequences: list[Decoding], states: States) -> None:
     """The states' rows are split evenly among the sequences."""
     count = len(sequences)
-    ids, logprobs = (x.cpu() for x in summarise(states.logits)[:2])
+    ids, logprobs = (x[:, 0].tolist() for x in summarise(states.logits)[:2])
     turns = [sequence.turn for sequence in sequences]
     greedy = all(turn.sampling.plain_greedy for turn in turns)
-    tokens = ids[:, 0].tolist() if greedy else pick_all(states.logits, turns)
+    tokens = ids if greedy else pick_all(states.logits, turns)
     aux, final = states.aux.cpu().chunk(count), states.final[-count:].cpu()
     for row, sequence in enumerate(sequences):
-        sequence.advance(aux[row], tokens[row], (ids[row], logprobs[row], final[row]))
+        sequence.advance(tokens[row], aux[row], final[row], ids[row], logprobs[row])
 
 
 def _next_window(planned: Iterator[Job | Sample | Skip]) -> tuple[list[Job], list[Sample | Skip]]:

@@ -60,13 +60,15 @@ def finite(features: Features) -> bool:
 def features_of(sample: Sample, aux: Tensor, final: Tensor | None, target: TargetTensors) -> Features:
     """`final` is normed, one row for each reply token. Without it the teacher is the sample's top
     log-probabilities, or else the reply itself."""
-    head = sample.key, torch.tensor(sample.tokens), len(sample.prompt), (aux,)
-    if final is not None and sample.top:
-        ids, logprobs = torch.tensor(sample.top.ids)[:, :1], torch.tensor(sample.top.logprobs)[:, :1]
-        return Features(*head, ids, logprobs, final, target.normaliser(final, ids, logprobs))
-    if final is not None:
-        ids, logprobs, log_norm = target.summarise(final)
-        return Features(*head, ids, logprobs, final, log_norm)
     if sample.top:
-        return Features(*head, torch.tensor(sample.top.ids), torch.tensor(sample.top.logprobs))
-    return Features(*head, torch.tensor(sample.reply)[:, None], torch.zeros(len(sample.reply), 1))
+        ids, logprobs = torch.tensor(sample.top.ids), torch.tensor(sample.top.logprobs)
+    else:
+        ids, logprobs = torch.tensor(sample.reply)[:, None], torch.zeros(len(sample.reply), 1)
+    log_norm = None
+    if final is not None and sample.top:
+        ids, logprobs = ids[:, :1], logprobs[:, :1]
+        log_norm = target.normaliser(final, ids, logprobs)
+    elif final is not None:
+        ids, logprobs, log_norm = target.summarise(final)
+    tokens = torch.tensor(sample.tokens)
+    return Features(sample.key, tokens, len(sample.prompt), (aux,), ids, logprobs, final, log_norm)
