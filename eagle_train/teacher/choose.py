@@ -35,10 +35,8 @@ def open_teacher(
             stack.enter_context(managed_server(recipe, tensors.spec, aux_layers, scratch))
         ]
         servers = [stack.enter_context(closing(Server(url, settings))) for url in dict.fromkeys(urls)]
-        teacher = ServedTeacher(
-            recipe, tensors, aux_layers, [probe(server, tensors.spec) for server in servers], needs
-        )
-        teacher.checks.tell()
+        fleet = [probe(server, tensors.spec) for server in servers]
+        teacher = ServedTeacher(recipe, tensors, aux_layers, fleet, needs)
         if needs != "replies":
             log.info("States come from %s.", teacher.mode)
         yield teacher

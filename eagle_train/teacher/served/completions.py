@@ -7,7 +7,7 @@ from typing import Any
 from eagle_train.records import Sample, TopLogprobs
 from eagle_train.teacher.jobs import Job
 from eagle_train.teacher.served.http import Fault, Server
-from eagle_train.teacher.served.states import states_path, take
+from eagle_train.teacher.served.states import discard, states_path
 
 NEUTRAL = {
     "top_p": 1.0,
@@ -19,6 +19,7 @@ NEUTRAL = {
 }
 """Sent where a job has no value, so that the server's own defaults play no part."""
 IMPOSSIBLE = -9999.0
+MALFORMED = KeyError, IndexError, TypeError, ValueError, AttributeError
 INCOMPLETE = "the server's reply is incomplete"
 MOST_STOPS = 4
 """vLLM refuses a request with more stop strings."""
@@ -29,9 +30,11 @@ class Completion:
     sample: Sample
     states: Path | None
 
-    def discard_states(self) -> None:
-        if self.states:
-            take(self.states, None)
+    def checked(self, vocab_size: int) -> Sample:
+        if max(self.sample.reply) >= vocab_size:
+            discard(self.states)
+            raise Fault("the server's reply has ids outside the target's vocabulary")
+        return self.sample
 
 
 def _top(positions: list[dict[str, float]], count: int) -> TopLogprobs:
@@ -68,14 +71,12 @@ def _answer(server: Server, body: dict[str, Any]) -> dict[str, Any]:
         try:
             text = answer["choices"][0]["text"]
             ends = {stop: text.index(stop) + len(stop) for stop in stops if stop in text}
-        except (KeyError, IndexError, TypeError, AttributeError):
-            ends = None
-        if ends is not None and (not ends or min(ends, key=ends.__getitem__) in sent):
+        except MALFORMED:
+            discard(states_path(answer, server.states_folder))
+            raise Fault(INCOMPLETE) from None
+        if not ends or min(ends, key=ends.__getitem__) in sent:
             return answer
-        if states := states_path(answer, server.states_folder):
-            take(states, None)
-        if ends is None:
-            raise Fault(INCOMPLETE)
+        discard(states_path(answer, server.states_folder))
         stops.sort(key=lambda stop: ends.get(stop, len(text) + 1))
     raise Fault("the server's replies keep running past their stop strings")
 
@@ -97,7 +98,6 @@ def complete(
     states = states_path(answer, server.states_folder)
     try:
         return Completion(_sample(job, answer["choices"][0], top), states)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError):
-        if states:
-            take(states, None)
+    except MALFORMED:
+        discard(states)
         raise Fault(INCOMPLETE) from None

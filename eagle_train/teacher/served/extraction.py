@@ -1,23 +1,23 @@
 """Requests to extraction servers: room for their files, and the way from a file to Features."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from torch import Tensor
 
-from eagle_train.records import Features, Sample, Skip
+from eagle_train.records import Features, Sample, Sampling, Skip
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.interface import NOT_FINITE, features_of, finite
-from eagle_train.teacher.jobs import Job
-from eagle_train.teacher.served.completions import Completion, complete
+from eagle_train.teacher.jobs import TOO_LONG, Job
+from eagle_train.teacher.served.completions import complete
 from eagle_train.teacher.served.http import Fault, Server
 from eagle_train.teacher.served.pool import ByteBudget
 from eagle_train.teacher.served.prefixes import Claim, Prefixes
 from eagle_train.teacher.served.preflight import Columns
 from eagle_train.teacher.served.probe import Probed
-from eagle_train.teacher.served.states import NO_FILE, take
+from eagle_train.teacher.served.states import take
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,28 +47,44 @@ class Extraction:
     top_only: bool
     prefixes: Prefixes
 
-    def ask(
-        self, probed: Probed, job: Job, held: ExitStack, sample: Sample | None = None, **options: Any
-    ) -> Generator[Completion | Arrival, None, None]:
-        """The server's answer, then the states of `sample`, or else of that answer. Runs in a worker."""
-        # The last prompt row has the first final state.
-        most = len(sample.prompt if sample else job.prompt) - 1
-        claim, arrival = self.prefixes.claim(job.prompt, most * probed.can_skip), None
-        try:
-            tokens = len(job.prompt) + job.max_tokens
-            held.enter_context(self.budget.hold(probed.file_bytes(tokens, claim.skipped)))
-            completion = complete(probed.server, job, with_states=not sample, skip=claim.skipped, **options)
-            yield completion
-            sample = sample or completion.sample
-            file = completion.states and take(completion.states, sample.tokens[:-1], claim.skipped)
-            if not file or not probed.states:
-                raise Fault(NO_FILE)
-            if file.states.shape[1:] != probed.states.states.shape[1:] or file.layers != probed.states.layers:
-                raise Fault("the server's states have other layers than at the start")
-            yield (arrival := Arrival(sample, file.states, self.columns[probed.server], claim))
-        finally:
-            if arrival is None:
+    def generate(self, probed: Probed, job: Job, top: int, held: ExitStack) -> Iterator[Sample | Arrival]:
+        """A reply, and then its states. Runs in a worker."""
+        with self._claim(probed, job, len(job.prompt), held) as claim:
+            completion = complete(probed.server, job, top=top, with_states=True, skip=claim.skipped)
+            yield completion.checked(self.tensors.spec.vocab_size)
+            try:
+                yield self._arrival(probed, completion.sample, completion.states, claim)
+            except Fault:  # The reply is safe. Its states are asked for again, by prefill.
                 claim.failed = True
+
+    def prefill(self, probed: Probed, sample: Sample, held: ExitStack) -> Iterator[Skip | Arrival]:
+        """The states of a reply that came without them. Runs in a worker."""
+        if len(sample.tokens) > probed.context:
+            yield Skip(sample.key, TOO_LONG)
+            return
+        job = Job(sample.key, sample.tokens[:-1], Sampling(temperature=0.0), 1, 0)
+        with self._claim(probed, job, len(sample.prompt), held) as claim:
+            completion = complete(probed.server, job, skip=claim.skipped)
+            yield self._arrival(probed, sample, completion.states, claim)
+
+    @contextmanager
+    def _claim(self, probed: Probed, job: Job, prompt_length: int, held: ExitStack) -> Iterator[Claim]:
+        """Settle which prefix the request skips, and wait for room for the rest of its states."""
+        # The last prompt row has the first final state.
+        claim = self.prefixes.claim(job.prompt, prompt_length - 1 if probed.can_skip else 0)
+        try:
+            size = probed.file_bytes(len(job.prompt) + job.max_tokens, claim.skipped)
+            held.enter_context(self.budget.hold(size))
+            yield claim
+        except BaseException:
+            claim.failed = True
+            raise
+
+    def _arrival(self, probed: Probed, sample: Sample, path: Path | None, claim: Claim) -> Arrival:
+        file, first = take(path, sample.tokens[:-1], claim.skipped), probed.states
+        if not first or file.states.shape[1:] != first.states.shape[1:] or file.layers != first.layers:
+            raise Fault("the server's states have other layers than at the start")
+        return Arrival(sample, file.states, self.columns[probed.server], claim)
 
     def joined(
         self, results: Iterable[Sample | Skip | Arrival]

@@ -1,7 +1,6 @@
 """One vLLM server: HTTP with retries. The server's own messages may quote traffic, so none is passed on."""
 
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,11 @@ class Fault(Exception):
     """One request failed. The text is a fixed phrase."""
 
 
-class Passing(Fault):
+class Transient(Fault):
     """Another attempt may succeed."""
 
 
-class Unreachable(Passing):
+class Unreachable(Transient):
     """Nothing listens there."""
 
 
@@ -46,7 +45,8 @@ class Server:
         self.url, self.settings = str(address), settings
         self.model = ""
         self.states_folder: Path | None = None
-        self.closed = threading.Event()
+        self.lost = False
+        """It has stopped answering, and others have taken over."""
         key = os.environ.get(API_KEY_VARIABLE)
         self._client = httpx.Client(
             base_url=address,
@@ -59,24 +59,22 @@ class Server:
         )
 
     def close(self) -> None:
-        self.closed.set()
         self._client.close()
 
     def _once(self, path: str, body: dict[str, Any] | None) -> httpx.Response:
-        if self.closed.is_set():
+        if self._client.is_closed:
             raise Fault("the run has stopped")
         try:
-            response = (
-                self._client.get(path)
-                if body is None
-                else self._client.post(path, json={"model": self.model, **body})
-            )
+            if body is None:
+                response = self._client.get(path)
+            else:
+                response = self._client.post(path, json={"model": self.model, **body})
         except (httpx.ConnectError, httpx.ConnectTimeout):
             raise Unreachable("the server cannot be reached") from None
         except httpx.TimeoutException:
-            raise Passing("the server did not answer in time") from None
+            raise Transient("the server did not answer in time") from None
         except httpx.HTTPError:
-            raise Passing("the server's answer was cut off") from None
+            raise Transient("the server's answer was cut off") from None
         status = response.status_code
         if status in (401, 403):
             raise InputError(
@@ -84,9 +82,8 @@ class Server:
                 f"Set {API_KEY_VARIABLE} to its API key.",
             )
         if status >= 300:
-            raise (Passing if status in (408, 429) or status >= 500 else Refused)(
-                f"the server answered HTTP {status}"
-            )
+            fault = Transient if status in (408, 429) or status >= 500 else Refused
+            raise fault(f"the server answered HTTP {status}")
         return response
 
     def _parsed(self, path: str, body: dict[str, Any] | None) -> dict[str, Any]:
@@ -95,7 +92,7 @@ class Server:
         except ValueError:
             answer = None
         if not isinstance(answer, dict):
-            raise Passing("the server's answer is not whole JSON")
+            raise Transient("the server's answer is not whole JSON")
         return answer
 
     def json(
@@ -103,7 +100,7 @@ class Server:
     ) -> dict[str, Any]:
         """GET, or POST if there is a body."""
         retrying = Retrying(
-            retry=retry_if_exception_type(Passing),
+            retry=retry_if_exception_type(Transient),
             stop=stop_after_attempt(1 + (self.settings.retries if retries is None else retries)),
             wait=wait_random_exponential(FIRST_WAIT, LONGEST_WAIT, min=FIRST_WAIT / 2),
             reraise=True,

@@ -4,9 +4,10 @@ import math
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
+from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from eagle_train.errors import EagleTrainError, InputError
@@ -36,7 +37,7 @@ class ByteBudget:
         """Wait for room."""
         self.check(size)
         with self._changed:
-            self._changed.wait_for(lambda: self.used == 0 or self.used + size <= self.limit)
+            self._changed.wait_for(lambda: size == 0 or self.used == 0 or self.used + size <= self.limit)
             self.used += size
         try:
             yield
@@ -46,11 +47,14 @@ class ByteBudget:
                 self._changed.notify_all()
 
 
-@dataclass(frozen=True)
-class _Ended:
+@dataclass
+class _Attempt:
+    """One server's try at a task. It follows the task's results through the queue."""
+
+    server: Server
+    task: Any
     held: ExitStack
     error: BaseException | None = None
-    lost: tuple[Server, Any] | None = None
 
 
 def run_all(
@@ -58,74 +62,69 @@ def run_all(
     tasks: Iterable[Task],
     work: Callable[[Server, Task, ExitStack], Iterable[Result]],
     concurrency: int,
-    dead: set[Server] | None = None,
 ) -> Iterator[Result]:
     """Yield results as they come. What `work` puts on its ExitStack is held until its results have been used.
 
-    A server that dies is added to `dead`, and its tasks go to the others. The threads are daemons,
-    so that Ctrl-C need not wait for a long reply.
+    The tasks of a server that dies go to the others. The threads are daemons, which a ThreadPoolExecutor's
+    are not, so that Ctrl-C need not wait for a long reply.
     """
     todo: SimpleQueue[Any] = SimpleQueue()
     done: SimpleQueue[Any] = SimpleQueue()
-    dead = set() if dead is None else dead
-    alive = set(servers) - dead or set(servers)
-    slots = len(alive) * concurrency
-
-    over, posting = threading.Event(), threading.Lock()
-
-    def end(event: _Ended) -> None:
-        """Other passes share the budget, so what is held must come back even after this one has failed."""
-        with posting:
-            event.held.close() if over.is_set() else done.put(event)
+    alive = {server for server in servers if not server.lost} or set(servers)
+    # The first thread gets the first task, so short lists must not all start with the same server.
+    workers = random.Random().sample(list(alive), len(alive)) * concurrency
 
     def serve(server: Server) -> None:
         while (task := todo.get()) is not _STOP:
-            held = ExitStack()
+            attempt = _Attempt(server, task, ExitStack())
             try:
                 if server not in alive:
                     raise Unreachable
-                for result in work(server, task, held):
+                for result in work(server, task, attempt.held):
                     done.put(result)
-                end(_Ended(held))
-            except Unreachable:
-                end(_Ended(held, lost=(server, task)))
-                return
             except BaseException as error:
-                end(_Ended(held, error))
+                attempt.error = error
+            done.put(attempt)
+            if not alive:  # The pass is over, and nobody else reads the queue.
+                _release(done)
+            if isinstance(attempt.error, Unreachable):
+                return
 
-    # The first thread gets the first task, so short lists must not all start with the same server.
-    for server in random.Random().sample(list(alive), len(alive)) * concurrency:
+    for server in workers:
         threading.Thread(target=serve, args=(server,), daemon=True).start()
     waiting, pending = iter(tasks), 0
     try:
         while True:
-            while pending < 2 * slots and (task := next(waiting, _STOP)) is not _STOP:
+            for task in islice(waiting, 2 * len(workers) - pending):
                 todo.put(task)
                 pending += 1
             if not pending:
                 return
             event = done.get()
-            if not isinstance(event, _Ended):
+            if not isinstance(event, _Attempt):
                 yield event
                 continue
             event.held.close()
-            if event.error:
+            if isinstance(event.error, Unreachable):
+                _drop(event.server, alive)
+                todo.put(event.task)
+            elif event.error:
                 raise event.error
-            if event.lost:
-                _drop(event.lost[0], alive)
-                dead.add(event.lost[0])
-                todo.put(event.lost[1])
             else:
                 pending -= 1
     finally:
         alive.clear()
-        with posting:
-            over.set()
-        while not done.empty():
-            if isinstance(event := done.get(), _Ended):
-                event.held.close()
-        for _ in range(slots):
+        _release(done)
+        for _ in workers:
             todo.put(_STOP)
+
+
+def _release(done: SimpleQueue[Any]) -> None:
+    """Other passes share the budget, so what is held must come back even after this one has failed."""
+    with suppress(Empty):
+        while True:
+            if isinstance(event := done.get_nowait(), _Attempt):
+                event.held.close()
 
 
 def _drop(server: Server, alive: set[Server]) -> None:
@@ -136,4 +135,5 @@ def _drop(server: Server, alive: set[Server]) -> None:
         )
     if server in alive:
         alive.remove(server)
+        server.lost = True
         log.warning("%s has stopped answering. Its requests go to the other servers.", server.url)

@@ -1,7 +1,7 @@
 """Find out what a server is, with one short request."""
 
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from eagle_train.errors import InputError
 from eagle_train.progress import log
@@ -21,7 +21,6 @@ PROBE_TOKENS = 8
 @dataclass(frozen=True)
 class Probed:
     server: Server
-    renderer: ServerRenderer
     context: int
     sample: Sample
     """Its greedy continuation of PROBE_TEXT."""
@@ -52,34 +51,42 @@ def _find_model(server: Server, target: TargetSpec) -> int:
     return int(model.get("max_model_len") or target.context)
 
 
+def _first_states(server: Server, path: Path, sample: Sample) -> StatesFile:
+    """A fault here would come again with every request."""
+    try:
+        states = take(path, sample.tokens[:-1])
+    except Fault as error:
+        if str(error) == NO_FILE:
+            cause = f"{server.url} writes its states to {path.parent}, and they cannot be seen from here"
+            raise InputError(cause, "Mount that folder at the same path on both machines.") from None
+        cause = f"The states that {server.url} writes to {path.parent} cannot be used: {error}"
+        fix = "Run the server and eagle-train as one user, and check the server's log."
+        raise InputError(cause, fix) from None
+    if path.exists():
+        cause = f"The states in {path.parent} cannot be deleted, and would fill it"
+        raise InputError(cause, "Give this user write access.")
+    return states
+
+
 def probe(server: Server, target: TargetSpec) -> Probed:
-    renderer = ServerRenderer(server, target)
     try:
         context = _find_model(server, target)
-        job = Job("probe", renderer.encode(PROBE_TEXT), Sampling(temperature=0.0), PROBE_TOKENS, 0)
+        job = Job(
+            "probe",
+            ServerRenderer(server, target).encode(PROBE_TEXT),
+            Sampling(temperature=0.0),
+            PROBE_TOKENS,
+            0,
+        )
         completion = complete(server, job, with_states=True, ignore_eos=True)
     except (Fault, KeyError, IndexError, TypeError) as error:
         reason = error if isinstance(error, Fault) else "its answers are not vLLM's"
         raise InputError(
             f"{server.url} cannot be used: {reason}", "Check the URL, and that vLLM 0.32 to 0.36 runs there."
         ) from None
-    states, path = None, completion.states
-    if path:
-        server.states_folder = path.parent
-        try:
-            states = take(path, completion.sample.tokens[:-1])
-        except Fault as error:
-            if str(error) == NO_FILE:
-                cause = f"{server.url} writes its states to {path.parent}, and they cannot be seen from here"
-                raise InputError(cause, "Mount that folder at the same path on both machines.") from None
-            cause = f"The states that {server.url} writes to {path.parent} cannot be used: {error}"
-            raise InputError(
-                cause, "Run the server and eagle-train as one user, and check the server's log."
-            ) from None
-        if path.exists():
-            raise InputError(
-                f"The states in {path.parent} cannot be deleted, and would fill it",
-                "Give this user write access.",
-            )
+    states = None
+    if completion.states:
+        server.states_folder = completion.states.parent
+        states = _first_states(server, completion.states, completion.sample)
     serves_a_head = states is None and read_counters(server) is not None
-    return Probed(server, renderer, min(context, target.context), completion.sample, states, serves_a_head)
+    return Probed(server, min(context, target.context), completion.sample, states, serves_a_head)

@@ -11,7 +11,7 @@ from eagle_train.progress import log
 from eagle_train.records import Message
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.served.http import Fault, Refused, Server
-from eagle_train.teacher.served.states import states_path, take
+from eagle_train.teacher.served.states import discard, states_path
 
 FIRST_COMPARED, THEN_EVERY = 2, 200
 """Of each kind of request, these are also sent to the chat endpoint, which costs a prefill."""
@@ -39,11 +39,15 @@ def _ids(answer: dict[str, Any], key: str) -> list[int]:
 
 
 class ServerRenderer:
-    def __init__(self, server: Server, target: TargetSpec) -> None:
-        self.server, self.stop_ids = server, frozenset(target.stop_ids)
+    def __init__(
+        self,
+        server: Server,
+        target: TargetSpec,
+        room: Callable[[int], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        """`room` holds room for the states that an extraction server writes for a prompt of so many tokens."""
+        self.server, self.stop_ids, self.room = server, frozenset(target.stop_ids), room
         self._harmony = target.model_type == "gpt_oss"
-        self.room: Callable[[int], AbstractContextManager[Any]] = nullcontext
-        """Holds room for the states that an extraction server writes for a prompt of so many tokens."""
         self._lock = threading.Lock()
         self._agreed: Counter[str] = Counter()
         self._disagreed: set[str] = set()
@@ -106,7 +110,6 @@ class ServerRenderer:
                 )
             except Refused:
                 continue
-            if path := states_path(answer):
-                take(path, None)
+            discard(states_path(answer))
             return _ids(answer, "prompt_token_ids")
         return None

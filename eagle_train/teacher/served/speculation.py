@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -31,7 +30,7 @@ class Served:
     foreign_tokens: int
 
 
-def _settled(server: Server) -> Counters:
+def _steady_counters(server: Server) -> Counters:
     """The counters can trail the last reply by an engine step."""
     earlier = read_counters(server)
     for _ in range(10):
@@ -46,13 +45,12 @@ def _settled(server: Server) -> Counters:
 
 def _tokens_per_second(server: Server, jobs: Sequence[Job], concurrency: int) -> float:
     salt = secrets.token_hex(8)  # So that neither server profits from prompts that it has seen.
-
-    def work(server: Server, job: Job, held: ExitStack) -> Iterator[int]:
-        yield len(complete(server, job, cache_salt=salt).sample.reply)
-
     started = time.perf_counter()
     try:
-        return sum(run_all([server], jobs, work, concurrency)) / (time.perf_counter() - started)
+        made = run_all(
+            [server], jobs, lambda _, job, held: [complete(server, job, cache_salt=salt)], concurrency
+        )
+        return sum(len(each.sample.reply) for each in made) / (time.perf_counter() - started)
     except Fault as fault:
         raise EagleTrainError(
             f"A timed request to {server.url} failed: {fault}", "Lower eval.concurrency."
@@ -69,13 +67,13 @@ class Speculation:
     plan: Callable[[Request], Job | Sample | Skip]
 
     def serve(self, requests: Sequence[Request]) -> Served:
-        before, results = _settled(self.server), []
+        before, results = _steady_counters(self.server), []
         with track("Serving", len(requests), "requests") as advance:
             for result in watch_faults(self.generate(requests), Sample):
                 if isinstance(result, Sample | Skip):
                     results.append(result)
                     advance(1)
-        counters = _settled(self.server).since(before)
+        counters = _steady_counters(self.server).since(before)
         ours = sum(len(result.reply) for result in results if isinstance(result, Sample))
         # A reply's last round can run past its end, and each check of the chat template makes one token.
         slack = len(requests) * (len(counters.acceptance.accepted) + 1)

@@ -4,7 +4,8 @@ import fcntl
 import json
 import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,21 +52,33 @@ def states_path(answer: dict[str, Any], folder: Path | None = None) -> Path | No
     return path
 
 
-def _wait_until_written(path: Path, lock: Path) -> None:
-    deadline = time.monotonic() + SECONDS_TO_APPEAR
-    while not (lock.exists() or path.exists()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    with suppress(FileNotFoundError), lock.open("rb") as stream:
-        fcntl.flock(stream, fcntl.LOCK_SH)
-
-
-def take(path: Path, tokens: list[int] | None, skipped: int = 0) -> StatesFile | None:
-    """Wait for the file, check that it is of `tokens`, and delete it. Without `tokens`, only delete it."""
-    lock = path.with_name(f"{path.name}.lock")
+@contextmanager
+def _once_written(path: Path) -> Iterator[None]:
+    """The server holds the lock while it writes. Both files are deleted afterwards."""
+    lock, deadline = path.with_name(f"{path.name}.lock"), time.monotonic() + SECONDS_TO_APPEAR
     try:
-        _wait_until_written(path, lock)
-        if tokens is None:
-            return None
+        while not (lock.exists() or path.exists()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        with suppress(FileNotFoundError), lock.open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH)
+        yield
+    except FileNotFoundError:
+        raise Fault(NO_FILE) from None
+    except PermissionError:
+        raise Fault("the server's states file may not be read") from None
+    except (SafetensorError, OSError):
+        raise Fault("the server's states file is incomplete") from None
+    finally:
+        for leftover in (path, lock):
+            with suppress(OSError):
+                leftover.unlink()
+
+
+def take(path: Path | None, tokens: list[int], skipped: int = 0) -> StatesFile:
+    """Wait for the file, check that it is of `tokens`, and delete it."""
+    if path is None:
+        raise Fault(NO_FILE)
+    with _once_written(path):
         # safetensors reports a file that it may not read as missing.
         path.open("rb").close()
         file: Any = safe_open(path, "pt")
@@ -78,13 +91,10 @@ def take(path: Path, tokens: list[int] | None, skipped: int = 0) -> StatesFile |
             json.loads(notes.get(name, "null")) for name in ("layers", "ranks_share_tokens", "stream")
         )
         return StatesFile(states[: len(tokens) - skipped].clone(), *recorded)
-    except FileNotFoundError:
-        raise Fault(NO_FILE) from None
-    except PermissionError:
-        raise Fault("the server's states file may not be read") from None
-    except (SafetensorError, OSError):
-        raise Fault("the server's states file is incomplete") from None
-    finally:
-        for leftover in (path, lock):
-            with suppress(OSError):
-                leftover.unlink()
+
+
+def discard(path: Path | None) -> None:
+    """Delete a file that is of no use, once the server has written it."""
+    if path:
+        with _once_written(path):
+            pass
