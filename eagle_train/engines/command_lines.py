@@ -14,7 +14,8 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import LINEAR, SLIDING, STREAM_VARIABLE, TargetSpec
 
-CONNECTOR_FOLDER = Path(__file__).parent / "plugin"
+CONNECTOR_FOLDER = Path(__file__).parents[1] / "teacher" / "plugin"
+"""Users' own servers have this path in their PYTHONPATH, so it must not move."""
 SECRET, HIDDEN = re.compile(r"(key|token|secret|password)$", re.IGNORECASE), "YOUR_SECRET"
 SPECULATION = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
 CONNECTORS = "--kv-transfer-config", "--kv-offloading-size"
