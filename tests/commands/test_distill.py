@@ -147,7 +147,7 @@ def test_the_best_checkpoint_is_exported_not_the_last(run, tmp_path, monkeypatch
     scores, weights = iter([1.2, 1.9, 1.5] + [1.1] * 99), []
 
     def validate(self):
-        weights.append(self.engine.objective.head.fc.weight.detach().bfloat16())
+        weights.append(self.backend.objective.head.fc.weight.detach().bfloat16())
         return next(scores)
 
     monkeypatch.setattr(Trainer, "_validate", validate)
