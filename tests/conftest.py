@@ -6,6 +6,8 @@ import pytest
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+QUICK_START = str(Path(__file__).parent / "support/quick_start")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), QUICK_START]))
 
 
 @pytest.fixture(autouse=True)
