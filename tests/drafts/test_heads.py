@@ -11,9 +11,9 @@ import eagle_train
 from eagle_train.drafts.config import read_head_config
 from eagle_train.errors import InputError
 from eagle_train.target.spec import read_target
-from tests.support import heads
+from tests.support import heads, tiny
 from tests.support.heads import edited, head_logits, without
-from tests.support.runs import cli_json, codes, refused
+from tests.support.runs import cli_json, codes, lines, refused
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 PUBLISHED = {
@@ -270,3 +270,17 @@ def test_verify_notices_a_random_embedding(head, target, tmp_path):
         head, tmp_path / "head", {}, lambda tensors: tensors | {"embed_tokens.weight": torch.randn(320, 64)}
     )
     assert codes(cli_json("verify", own, "--target", target)) == ["embedding"]
+
+
+def test_the_export_has_the_targets_epsilon_and_the_longest_training_sample(traffic, tmp_path):
+    target = tiny.save_llama(tmp_path / "target", rms_norm_eps=0.001)
+    eagle_train.train(target=target, traffic=traffic, out=tmp_path / "run", max_tokens=12, epochs=0)
+    config, index = config_of(tmp_path / "run/head"), json.loads((tmp_path / "run/index.json").read_text())
+    trained = {row["key"] for row in index["rows"] if row["split"] == "train"}
+    replies = [
+        row for row in lines(tmp_path / "run/replies.jsonl") if row["key"] in trained and row["reply"][1:]
+    ]
+    assert config["eagle_train"]["trained_context"] == max(
+        len(row["prompt"] + row["reply"]) for row in replies
+    )
+    assert config["rms_norm_eps"] == 0.001
