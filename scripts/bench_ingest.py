@@ -18,7 +18,7 @@ from typing import Any
 
 CHILD = """
 import json, resource, sys
-from eagle_train.pipeline.ingest import ingest
+from eagle_train import ingest
 found = ingest([sys.argv[1]], out=sys.argv[2])
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(json.dumps([found["conversations"], found["requests"], peak]))

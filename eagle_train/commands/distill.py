@@ -19,7 +19,8 @@ from eagle_train.sizing.capacity import check_compute, streams_from_a_launched_s
 from eagle_train.stages.begin import begin
 from eagle_train.stages.data import data_summary, make_data
 from eagle_train.stages.export import export, training_summary
-from eagle_train.stages.launch import fit, outside_launcher
+from eagle_train.stages.fit import fit
+from eagle_train.stages.launch import outside_launcher
 from eagle_train.stages.report import report
 from eagle_train.stages.start import start
 from eagle_train.teacher.served.managed import managed_server
@@ -57,9 +58,7 @@ def _distill(
         if not finished(run, Stage.DATA):
             if training and streams_from_a_launched_server(settings):
                 server = managed_server(settings, run.target, run.spec.aux_layers, folder)
-                run.use_server(
-                    stack.enter_context(server)
-                )  # It stays up, for the states that are not stored.
+                run.use_server(stack.enter_context(server))
             make_data(run, requests, states=states)
         if not training:
             return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}

@@ -142,7 +142,8 @@ class Head(nn.Module, ABC):
         """For each k, the [k, R] tokens of a round from each live row. Those after a wrong one do not matter."""
 
     @abstractmethod
-    def drafter(self) -> Drafter: ...
+    def drafter(self, k: int) -> Drafter:
+        """For rounds of k drafts. Near a reply's limit, it is asked for only the first `depth` of them."""
 
     @abstractmethod
     def weights_read(self, k: int) -> int:

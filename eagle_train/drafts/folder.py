@@ -36,9 +36,8 @@ class StoredHead:
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(
-            weight for name, weight in self.weights.items() if weight.dim() == 2 and name != OUTPUT
-        ).dtype
+        """That of its first matrix, by name."""
+        return self.weights[min(name for name, weight in self.weights.items() if weight.dim() == 2)].dtype
 
     def changed(self, **config: Any) -> "StoredHead":
         return replace(self, config=replace(self.config, **config))

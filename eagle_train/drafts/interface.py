@@ -23,6 +23,8 @@ class Kind(ABC, Generic[Spec]):
     head: type[Head]
     reads_final_state = False
     """Whether `aux_layers` may name the target's last layer."""
+    reduces_vocabulary = True
+    """Whether its output layer may have fewer rows than the target's."""
 
     @abstractmethod
     def design(self, settings: HeadSettings, target: TargetSpec, vllm: Vllm, old: Spec | None) -> Spec:

@@ -14,11 +14,10 @@ UNSUPPORTED = {
     "dspark": "a DSpark",
     "dflash": "a DFlash",
     "mtp": "an MTP",
-    "nextn": "an MTP",
     "peagle": "a P-EAGLE",
     "medusa": "a Medusa",
 }
-"""By a word in their configs."""
+"""By a word in their configs. They are refused until `KINDS` has that word."""
 
 
 def kind_of(spec: HeadSpec) -> Kind[Any]:
@@ -38,8 +37,8 @@ def kind_in(config: Mapping[str, Any], where: str) -> Kind[Any]:
     labels = str(
         [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
     ).lower()
-    words = f"{labels} {[key for key in config if key.endswith('_config')]}".lower()
-    other = next((name for word, name in UNSUPPORTED.items() if word in words), None)
+    words = f"{labels} {[key for key in config if key.endswith('_config')]}".lower().replace("nextn", "mtp")
+    other = next((name for word, name in UNSUPPORTED.items() if word in words and word not in KINDS), None)
     if not other and (kind := next((kind for kind in KINDS.values() if kind.recognises(config)), None)):
         return kind
     if not other and (config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers")):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.kinds import kind_of
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.target.tensors import TargetTensors
 
@@ -22,7 +23,7 @@ def _room_for(distinct: float) -> int:
 
 def sized(spec: HeadSpec, settings: HeadSettings, distinct: float) -> HeadSpec:
     """With the vocabulary's size for replies that use so many distinct tokens. A head to continue keeps its own."""
-    if settings.init:
+    if settings.init or not kind_of(spec).reduces_vocabulary:
         return spec
     wanted = settings.draft_vocab_size
     size = _room_for(distinct) if wanted == "auto" else spec.vocab_size if wanted == "full" else wanted

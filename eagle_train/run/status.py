@@ -42,7 +42,7 @@ def finished(run: StoredRun, stage: Stage) -> bool:
 
 
 def index_for(run: Run, traffic: list[IndexedRequest]) -> list[IndexedRequest]:
-    """The requests that the run will have. If they differ once training has begun, it must begin again."""
+    """The requests that the run will have."""
     if not run.training_began:
         return traffic
     temperatures = {request.key: request.temperature for request in traffic}
@@ -58,6 +58,10 @@ def index_for(run: Run, traffic: list[IndexedRequest]) -> list[IndexedRequest]:
             "The traffic has grown. Training first finishes without the new requests; run again to add them."
         )
     return [replace(request, temperature=temperatures[request.key]) for request in run.index]
+
+
+def must_train_again(run: Run, index: list[IndexedRequest]) -> bool:
+    return run.training_began and index != run.index
 
 
 def set_training_aside(run: StoredRun) -> Path:

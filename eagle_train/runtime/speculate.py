@@ -51,7 +51,7 @@ def speculate(
     context = target.spec.context
     limits = [min(made.sampling.max_tokens or context, context - len(made.prompt)) for made in batch]
     generators = [torch.Generator().manual_seed(made.sampling.seed or 0) for made in batch]
-    drafters = [head.drafter() for _ in batch]
+    drafters = [head.drafter(how.k) for _ in batch]
 
     def done(at: int) -> bool:
         return len(batch[at].reply) == limits[at] or ends(batch[at].reply)
@@ -67,7 +67,7 @@ def speculate(
         unseen[at] = states.aux, made.prompt[1:] + made.reply
     together = target.takes_masks and (how.tree or len(batch) > 1)
     verifier = TreeVerifier(target, sequences) if together else ChainVerifier(sequences)
-    del sequences
+    del sequences, states  # Or a long prompt's states would stay on the GPU to the end.
     after_round()
 
     while running := [at for at in range(len(batch)) if not done(at)]:

@@ -57,7 +57,7 @@ def _record(run: Run, index: list[IndexedRequest]) -> None:
     recipe, source, origin = run.recipe, run.source, None
     if not run.copied_target(recipe):
         origin = source if source and source.copied_target(recipe) else read_tensors(run.target)
-    if run.training_began and index != run.index:
+    if status.must_train_again(run, index):
         earlier = status.set_training_aside(run)
         log.info("The traffic has grown, so training starts again. The earlier head is in %s.", earlier)
     if not len(run.journal):

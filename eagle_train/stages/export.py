@@ -8,7 +8,7 @@ from eagle_train.errors import EagleTrainError
 from eagle_train.files import read_versioned, write_json
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import RUN_VERSION
-from eagle_train.stages.fit import schedule_of
+from eagle_train.run.trainer import schedule_of
 from eagle_train.training.checkpoints import Checkpoints
 from eagle_train.training.tracking import read_metrics
 

@@ -1,38 +1,23 @@
-"""What each rank does to train. It needs nothing but the run folder."""
+"""Train the head: in this process, on ranks that we start, or on those of an outside launcher."""
 
-from eagle_train.drafts.base import HeadSpec
-from eagle_train.drafts.folder import read_head
-from eagle_train.files import digest
-from eagle_train.records import Hyperparameters
-from eagle_train.run import splits
-from eagle_train.run.folder import StoredRun
-from eagle_train.run.states import RunStates
-from eagle_train.training.backend import Backend
-from eagle_train.training.defaults import plain_hyperparameters
-from eagle_train.training.loop import Trainer
-from eagle_train.training.objective import Objective
-from eagle_train.training.schedule import Example, epoch_tokens, plan_steps
+from eagle_train.processes import release_memory
+from eagle_train.run.attempt import Run
+from eagle_train.run.trainer import fit_here, schedule_of
+from eagle_train.stages.launch import Rendezvous, start_ranks
+from eagle_train.training.backend import uses_deepspeed
 
 
-def schedule_of(run: StoredRun, spec: HeadSpec) -> tuple[Hyperparameters, list[list[Example]]]:
-    """The hyperparameters with which training began, and its steps."""
-    settings, recorded = run.recipe.train, run.start().get("method")
-    examples = splits.training_examples(run, settings)
-    hyper = (
-        Hyperparameters(**recorded)
-        if recorded
-        else plain_hyperparameters(settings, spec, epoch_tokens(examples))
-    )
-    return hyper, plan_steps(examples, hyper)
-
-
-def fit_here(run: StoredRun, backend_class: type[Backend] = Backend) -> None:
-    head = read_head(run.folder / "start", run.tensors).build(run.tensors)
-    hyper, steps = schedule_of(run, head.spec)
-    backend = backend_class(
-        Objective(head, run.tensors.output_rows(head.draft_ids), hyper), run.recipe.compute
-    )
-    backend.objective.fuse()
-    run_id = digest([str(run.folder), (run.folder / "start.json").stat().st_mtime_ns])[:16]
-    with RunStates(run, backend.ranks) as states:
-        Trainer(backend, run.recipe, states, steps, splits.keys(run, "validation"), run.folder, run_id).run()
+def fit(run: Run, rendezvous: Rendezvous | None) -> None:
+    """Leaves `checkpoints/` and `metrics.jsonl`."""
+    run.tensors.release()
+    release_memory()
+    if not schedule_of(run, run.spec)[1]:
+        return
+    if rendezvous:
+        rendezvous.train(run.folder)
+    elif uses_deepspeed(run.recipe):
+        start_ranks(run)
+    else:
+        fit_here(run)
+    run.tensors.release()  # Streaming has used the output layer.
+    release_memory()

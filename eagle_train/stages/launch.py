@@ -1,4 +1,4 @@
-"""Train: in this process, on ranks that we start, or on those of an outside launcher."""
+"""Several ranks: starting our own, and meeting those of an outside launcher."""
 
 import os
 import subprocess
@@ -13,11 +13,10 @@ import torch.distributed as dist
 
 from eagle_train.errors import EagleTrainError
 from eagle_train.files import read_json
-from eagle_train.processes import end_with_parent, free_port, release_memory
-from eagle_train.run.attempt import Run
+from eagle_train.processes import end_with_parent, free_port
 from eagle_train.run.folder import StoredRun
-from eagle_train.stages.fit import fit_here, schedule_of
-from eagle_train.training.backend import launched, rank_count, uses_deepspeed
+from eagle_train.run.trainer import fit_here
+from eagle_train.training.backend import launched, rank_count
 
 WAIT_FOR_DATA = timedelta(days=20)
 WAIT_FOR_A_STEP = timedelta(minutes=30)
@@ -75,7 +74,7 @@ class Rendezvous:
         dist.destroy_process_group()
 
 
-def _start_ranks(run: StoredRun) -> None:
+def start_ranks(run: StoredRun) -> None:
     log_file, error_file = run.folder / "ranks.log", run.folder / ERROR_FILE
     error_file.unlink(missing_ok=True)
     ranks = rank_count(run.recipe)
@@ -125,19 +124,3 @@ def outside_launcher(folder: Path) -> Iterator[Rendezvous | None]:
         rendezvous.tell("failed")
         raise
     rendezvous.tell("finished")
-
-
-def fit(run: Run, rendezvous: Rendezvous | None) -> None:
-    """Leaves `checkpoints/` and `metrics.jsonl`."""
-    run.tensors.release()
-    release_memory()
-    if not schedule_of(run, run.spec)[1]:
-        return
-    if rendezvous:
-        rendezvous.train(run.folder)
-    elif uses_deepspeed(run.recipe):
-        _start_ranks(run)
-    else:
-        fit_here(run)
-    run.tensors.release()  # Streaming has used the output layer.
-    release_memory()

@@ -1,1 +1,1 @@
-"""Training: packing, the unrolled step, the optimizer, the loop and its checkpoints."""
+"""Training, for a head of any kind: the optimizer, the loop, its ranks and its checkpoints."""

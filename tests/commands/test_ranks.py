@@ -13,7 +13,7 @@ import torch
 import eagle_train
 from eagle_train.processes import free_port
 from eagle_train.run.folder import StoredRun
-from eagle_train.stages.fit import schedule_of
+from eagle_train.run.trainer import schedule_of
 from eagle_train.training.schedule import share
 from tests.support.runs import finish, last_checkpoint, lines, refused, start, wait_until
 from tests.support.synthetic import SPEC

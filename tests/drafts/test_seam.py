@@ -13,13 +13,19 @@ from tests.support import tiny
 from tests.support.block_kind import Block
 from tests.support.runs import codes, refused
 
-SETTINGS = {"head.kind": "block", "train.state_loss": 0, "train.eval_every": 1000, "train.batch_tokens": 256}
+SETTINGS = {
+    "head.kind": "dflash",
+    "head.draft_vocab_size": 100,
+    "train.state_loss": 0,
+    "train.eval_every": 1000,
+    "train.batch_tokens": 256,
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def listed():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(KINDS, "block", Block())
+        patch.setitem(KINDS, "dflash", Block())
         yield
 
 
@@ -34,7 +40,8 @@ def block(listed, target, tmp_path_factory):
 def test_it_is_trained_reported_and_published_under_its_own_name(block):
     report = json.loads((block / "report.json").read_text())
     assert report["acceptance_length"] > 1.15 and report["runtime"]["status"] == "passed"
-    assert json.loads(shlex.split(report["serve_command"])[-1])["method"] == "block"
+    assert json.loads(shlex.split(report["serve_command"])[-1])["method"] == "dflash"
+    assert report["draft_vocab_size"] == tiny.VOCAB and "EAGLE-3" not in (block / "report.html").read_text()
     card = eagle_train.push(block / "head", "owner/name", dry_run=True)["card"]
     assert "# Block draft head" in card and "eagle3" not in card.lower().replace("-", "")
 
@@ -53,10 +60,7 @@ def test_each_k_is_scored_as_the_runtime_drafts_it(block, target, tmp_path):
     traffic = tiny.write_traffic(
         tmp_path / "t.jsonl", [{"messages": [{"role": "user", "content": w}]} for w in words]
     )
-    options = {
-        "target": target,
-        "max_tokens": 400,
-    }  # No reply reaches it, so no round has fewer than k drafts.
+    options = {"target": target, "max_tokens": 24}
     by_k = eagle_train.evaluate(block / "head", traffic=traffic, report=tmp_path / "r.html", **options)[
         "by_k"
     ]
@@ -71,8 +75,8 @@ def test_it_is_planned_verified_diagnosed_and_continued(block, target, traffic, 
     assert eagle_train.verify(block / "head", target=target)["ok"]
     assert not codes(eagle_train.diagnose(block / "head", target=target, traffic=traffic, limit=8), "error")
     eagle_train.train(from_run=block, init=block / "head", out=tmp_path, epochs=1)
-    assert json.loads((tmp_path / "head/config.json").read_text())["model_type"] == "block"
+    assert json.loads((tmp_path / "head/config.json").read_text())["model_type"] == "dflash"
 
 
 def test_a_kind_that_is_not_listed_is_refused(target):
-    assert "head.kind cannot be 'dflash'" in refused("plan", "--target", target, "--set", "head.kind=dflash")
+    assert "head.kind cannot be 'dspark'" in refused("plan", "--target", target, "--set", "head.kind=dspark")

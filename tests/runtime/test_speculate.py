@@ -55,7 +55,7 @@ def test_greedy_tokens_are_the_targets_and_rounds_are_evals(target, long_run, tm
 @torch.no_grad()
 def test_the_cached_drafter_equals_the_dense_reference(changes):
     head, tokens = random_head(**changes), random_tokens(30, 0)
-    aux, drafter, seen = torch.cat(sample(tokens, 1).aux), head.drafter(), 0
+    aux, drafter, seen = torch.cat(sample(tokens, 1).aux), head.drafter(4), 0
     for end in (9, 10, 13, 29):
         drafts = drafter.chain(aux[seen:end], tokens[seen + 1 : end + 1], 4, None, None).tokens[1:]
         logits = dense_logits(
@@ -86,7 +86,7 @@ def test_the_tree_holds_the_likeliest_paths_of_the_dense_reference(changes):
             scores |= {
                 (*path, i): scores[path] + float(p) for i, p in zip(ids, logits.log_softmax(-1), strict=True)
             }
-    tree, paths = head.drafter().tree(aux, tokens[1:], 3, 8), [()]
+    tree, paths = head.drafter(3).tree(aux, tokens[1:], 3, 8), [()]
     for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
         paths.append((*paths[parent], token))
     assert set(paths) == set(sorted(scores, key=scores.get, reverse=True)[:9]) and max(map(len, paths)) > 1

@@ -1,10 +1,11 @@
-"""A second kind of draft, as unlike EAGLE-3 as the seam allows. No engine serves it.
+"""A second kind of draft, as unlike EAGLE-3 as the seam allows. No engine serves it, and it drafts no trees.
 
 Like an MTP layer, it reads the target's final state on every row. Like a block draft, it has several layers, makes
 a round's drafts in one pass, and makes other drafts at another k.
 """
 
 from dataclasses import asdict, dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from eagle_train.records import GroupedSpec
 
 @dataclass(frozen=True)
 class BlockSpec(HeadSpec):
-    kind = "block"
+    kind = "dflash"  # A name that is refused until a kind takes it.
 
 
 class BlockHead(Head):
@@ -52,12 +53,12 @@ class BlockHead(Head):
     def greedy_drafts(self, batch, ks, kernel):
         return [self.tokens(batch.aux[batch.live], batch.tokens[batch.live], k) for k in ks]
 
-    def drafter(self):
-        return self
+    def drafter(self, k):
+        def chain(aux, following, depth, temperature, generator):
+            drafts = self.tokens(aux[-1:], torch.tensor(following[-1:]), k).flatten().tolist()
+            return Drafts([following[-1], *drafts[:depth]], list(range(-1, depth)))
 
-    def chain(self, aux, following, depth, temperature, generator):
-        drafts = self.tokens(aux[-1:], torch.tensor(following[-1:]), depth).flatten().tolist()
-        return Drafts([following[-1], *drafts], list(range(-1, depth)))
+        return SimpleNamespace(chain=chain)
 
     def weights_read(self, k):
         return sum(weight.numel() for weight in self.parameters())
@@ -67,7 +68,8 @@ class BlockHead(Head):
 
 
 class Block(Kind):
-    title, article, head, reads_final_state = "Block", "a", BlockHead, True
+    title, article, head = "Block", "a", BlockHead
+    reads_final_state, reduces_vocabulary = True, False
 
     def design(self, settings, target, vllm, old):
         width, tokens, last = target.hidden_size, target.vocab_size, target.num_hidden_layers
@@ -80,10 +82,10 @@ class Block(Kind):
         return weights | {"lm_head.weight": target.output_rows(draft_ids)}
 
     def recognises(self, config):
-        return config.get("model_type") == "block"
+        return config.get("model_type") == "dflash"
 
     def write_config(self, spec, layout, target, architecture):
-        return {"model_type": "block", "spec": asdict(spec)}
+        return {"model_type": "dflash", "spec": asdict(spec)}
 
     def read_config(self, config, target, where):
         given = config["spec"]

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import eagle_train
 from eagle_train.errors import InputError
 from eagle_train.run.folder import StoredRun
+from eagle_train.stages import fit as fit_stage
 from eagle_train.teacher.served import extraction
 from tests.support import tiny, vllm
 from tests.support.runs import GENTLE, SMALL, assert_similar_training, cli_json, codes, lines, watching
@@ -267,15 +268,14 @@ def test_diagnose_through_servers(servers, model, long_run, traffic, tmp_path):
 
 @pytest.mark.parametrize("cap", [None, 0.0008])
 def test_a_launched_server_is_stopped_once_no_states_are_needed(model, traffic, tmp_path, monkeypatch, cap):
-    from eagle_train.stages import launch
 
     def ours():
         return [
             p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])
         ]
 
-    fit, alive = launch.fit_here, []
-    monkeypatch.setattr(launch, "fit_here", lambda run: alive.append(ours()) or fit(run))
+    fit, alive = fit_stage.fit_here, []
+    monkeypatch.setattr(fit_stage, "fit_here", lambda run: alive.append(ours()) or fit(run))
     eagle_train.distill(
         target=model,
         traffic=traffic,

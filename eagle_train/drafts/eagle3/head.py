@@ -54,7 +54,7 @@ class Eagle3Head(Network):
         drafts = self.draft_ids[torch.cat([self.lm_head(chunk).argmax(-1) for chunk in chunks])]
         return [drafts.view(max(ks), -1)[:k] for k in ks]
 
-    def drafter(self) -> Drafter:
+    def drafter(self, k: int) -> Drafter:
         return Eagle3Drafter(self)
 
     def weights_read(self, k: int) -> int:

@@ -43,7 +43,10 @@ class Eagle3(Kind[Eagle3Spec]):
         labels = str(
             [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
         ).lower()
-        if "eagle3" in labels or "draft_vocab_size" in config or "eagle3_config" in config:
+        if (
+            "eagle3" in f"{labels} {[key for key in config if key.endswith('_config')]}"
+            or "draft_vocab_size" in config
+        ):
             return True
         has_mtp = config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers")
         return "eagle_config" in config and "eagle" not in labels and not has_mtp

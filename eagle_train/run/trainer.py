@@ -1,0 +1,38 @@
+"""What each rank does to train. It needs nothing but the run folder."""
+
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.folder import read_head
+from eagle_train.files import digest
+from eagle_train.records import Hyperparameters
+from eagle_train.run import splits
+from eagle_train.run.folder import StoredRun
+from eagle_train.run.states import RunStates
+from eagle_train.training.backend import Backend
+from eagle_train.training.defaults import plain_hyperparameters
+from eagle_train.training.loop import Trainer
+from eagle_train.training.objective import Objective
+from eagle_train.training.schedule import Example, epoch_tokens, plan_steps
+
+
+def schedule_of(run: StoredRun, spec: HeadSpec) -> tuple[Hyperparameters, list[list[Example]]]:
+    """The hyperparameters with which training began, and its steps."""
+    settings, recorded = run.recipe.train, run.start().get("method")
+    examples = splits.training_examples(run, settings)
+    hyper = (
+        Hyperparameters(**recorded)
+        if recorded
+        else plain_hyperparameters(settings, spec, epoch_tokens(examples))
+    )
+    return hyper, plan_steps(examples, hyper)
+
+
+def fit_here(run: StoredRun, backend_class: type[Backend] = Backend) -> None:
+    head = read_head(run.folder / "start", run.tensors).build(run.tensors)
+    hyper, steps = schedule_of(run, head.spec)
+    backend = backend_class(
+        Objective(head, run.tensors.output_rows(head.draft_ids), hyper), run.recipe.compute
+    )
+    backend.objective.fuse()
+    run_id = digest([str(run.folder), (run.folder / "start.json").stat().st_mtime_ns])[:16]
+    with RunStates(run, backend.ranks) as states:
+        Trainer(backend, run.recipe, states, steps, splits.keys(run, "validation"), run.folder, run_id).run()
