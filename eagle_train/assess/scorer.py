@@ -63,12 +63,13 @@ class Scorer:
         self._warned = True
         return score(_twin(self.head, rope), members, ks)
 
-    def score(self, samples: Iterable[Features], k: int, rope: RopeSpec | None = None) -> list[Scored]:
-        """`rope` takes the place of the head's own."""
-        rope, ks = (
-            rope or self.head.spec.rope,
-            range(1, max(k, DEEPEST) + 1) if self.every_k else sorted({1, k}),
-        )
+    def score(
+        self, samples: Iterable[Features], k: int, rope: RopeSpec | None = None, also: Iterable[int] = ()
+    ) -> list[Scored]:
+        """`rope` takes the place of the head's own. `also` has further values of k to score."""
+        every = range(1, max(k, DEEPEST) + 1) if self.every_k else ()
+        ks = sorted({k, *also, *every})
+        rope = rope or self.head.spec.rope
         return [scored for members in batches(samples) for scored in self._batch(members, ks, rope)]
 
 

@@ -1,1 +1,1 @@
-"""One file for each public function."""
+"""The public functions."""

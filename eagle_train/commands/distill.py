@@ -67,8 +67,8 @@ def _distill(
             start(run)
 
         if not finished(run, Stage.FIT):
-            fit(run, rendezvous)
-            export(run)
+            steps = fit(run, rendezvous)
+            export(run, steps)
         if last == "train":
             paths = {"run": str(folder), "head": str(folder / "head")}
             return paths | {"data": data_summary(run), "training": training_summary(run)}

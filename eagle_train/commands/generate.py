@@ -68,17 +68,16 @@ def generate(
     network = stored.build(tensors).to(model.device, model.dtype)
     texts = [GrowingText(tokenizer.decode) for _ in made]
 
-    def send(*, whole: bool = False) -> None:
+    def send(indices: range, *, whole: bool = False) -> None:
         for index in indices:
             if on_text and (piece := texts[index].more(made[index].reply, whole=whole)):
                 on_text(index, piece)
 
+    ends = partial(tokenizer.ends_reply, stop=None)
     for first in range(0, len(made), BATCH):
-        indices = range(len(made))[first : first + BATCH]
-        speculate(
-            model, network, made[first : first + BATCH], how, partial(tokenizer.ends_reply, stop=None), send
-        )
-        send(whole=True)
+        indices = range(first, min(first + BATCH, len(made)))
+        speculate(model, network, [made[index] for index in indices], how, ends, partial(send, indices))
+        send(indices, whole=True)
     replies = [{"text": tokenizer.decode(each.reply), "token_ids": each.reply} for each in made]
     accepted = Acceptance.of((count for each in made for count in each.rounds), how.k)
     return replies[0] | {"replies": replies} | accepted.figures()

@@ -103,7 +103,7 @@ def plan(
         estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
         engine_findings(spec, target, vllm=vllm)
-        + command_findings(settings, target, spec, release=vllm.release)
+        + command_findings(settings, target, spec, vllm=vllm)
         + capacity.disk_findings(disk, folder)
         + capacity.memory_findings(settings, spec, workload)
     )

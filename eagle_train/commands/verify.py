@@ -107,7 +107,7 @@ def verify(
         served_context = max_model_len or result.get("max_model_len")
         vllm = serving_vllm(settings)
         checked = config_findings(head, spec, target, served_context, draft_max_model_len, vllm)
-        checked += command_findings(settings, target, spec, release=vllm.release, extraction=False)
+        checked += command_findings(settings, target, spec, vllm=vllm, extraction=False)
         findings = for_any_engine(checked, vllm) + findings
     return result | {
         "ok": all(f.severity != "error" for f in findings),

@@ -51,8 +51,10 @@ class HeadSpec:
         """(heads, width) of the queries, the keys and the values."""
         n, shape = self.num_attention_heads, self.attention
         if isinstance(shape, GroupedSpec):
-            return [(heads, shape.head_dim) for heads in (n, *2 * [shape.num_key_value_heads])]
-        return [*2 * [(n, shape.qk_nope_head_dim + shape.qk_rope_head_dim)], (n, shape.v_head_dim)]
+            keys = shape.num_key_value_heads, shape.head_dim
+            return [(n, shape.head_dim), keys, keys]
+        keys = n, shape.qk_nope_head_dim + shape.qk_rope_head_dim
+        return [keys, keys, (n, shape.v_head_dim)]
 
 
 @dataclass(frozen=True)

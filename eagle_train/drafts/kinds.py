@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from eagle_train.drafts import clues
 from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.drafts.eagle3.kind import Eagle3
 from eagle_train.drafts.interface import Kind
@@ -34,16 +35,13 @@ def any_head() -> str:
 
 def kind_in(config: Mapping[str, Any], where: str) -> Kind[Any]:
     """The kind of a `config.json`. Any other draft is refused by name."""
-    labels = str(
-        [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
-    ).lower()
-    words = f"{labels} {[key for key in config if key.endswith('_config')]}".lower().replace("nextn", "mtp")
+    words = clues.words(config).replace("nextn", "mtp")
     other = next((name for word, name in UNSUPPORTED.items() if word in words and word not in KINDS), None)
     if not other and (kind := next((kind for kind in KINDS.values() if kind.recognises(config)), None)):
         return kind
-    if not other and (config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers")):
+    if not other and clues.has_mtp(config):
         other = "a model with an MTP"
-    elif not other and "eagle" in labels:
+    elif not other and "eagle" in clues.labels(config):
         other = "an EAGLE-1 or EAGLE-2"
     if other:
         fix = f"Train a new head, or give {any_head()}."

@@ -8,6 +8,7 @@ from eagle_train.engines.parallelism import Parallelism
 from eagle_train.errors import InputError
 from eagle_train.recipe import flags
 from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.vllm import RECENT, Vllm
 from eagle_train.records import Finding, GroupedSpec
 from eagle_train.target.spec import LINEAR, STREAM_VARIABLE, TargetSpec
 
@@ -61,13 +62,13 @@ def _pages_clash(head: HeadSpec, target: TargetSpec, ranks: int) -> bool:
     return ours > theirs and ours % theirs > 0
 
 
-def _serving(recipe: Recipe, target: TargetSpec, head: HeadSpec | None, release: int | None) -> list[Finding]:
+def _serving(recipe: Recipe, target: TargetSpec, head: HeadSpec | None, vllm: Vllm) -> list[Finding]:
     sizes, findings = Parallelism.of(recipe.server.args), []
     if flags.value_of(recipe.server.args, *SPECULATION) is not None:
         message = "vLLM takes one --speculative-config, so the printed commands have ours in place of that in server.args."
         fix = "The head replaces that speculation: compare the two before you switch."
         findings.append(Finding("engine_support", "warning", message, fix))
-    if sizes.gives_partial_sums(target) and (release is None or release >= LATE_REDUCTION_SINCE):
+    if sizes.gives_partial_sums(target) and vllm.since(LATE_REDUCTION_SINCE):
         message = (
             f"With {_shown(sizes)}, vLLM 0.{LATE_REDUCTION_SINCE} and later on CUDA give the head one rank's partial sums, "
             "in place of this target's states."
@@ -124,9 +125,9 @@ def command_findings(
     target: TargetSpec,
     head: HeadSpec | None = None,
     *,
-    release: int | None = None,
+    vllm: Vllm = RECENT,
     extraction: bool = True,
 ) -> list[Finding]:
     """Leave `extraction` out where that command is neither shown nor started. Errors concern serving alone,
-    by the vLLM whose minor number is `release`, or else a recent one."""
-    return _serving(recipe, target, head, release) + (_extraction(recipe, target, head) if extraction else [])
+    by `vllm`."""
+    return _serving(recipe, target, head, vllm) + (_extraction(recipe, target, head) if extraction else [])

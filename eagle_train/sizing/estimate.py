@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.packing import BatchShape
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Hyperparameters, Request, Skip, common_prefix
@@ -144,5 +145,5 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
             steps(recipe, spec, workload)[1] // ranks + 1, math.ceil(live / (1 + CONTEXT_ROW_COST * prompts))
         )
         context, longest = workload.longest_prompt + round(live * prompts), workload.longest_reply
-    rows = memory.BatchShape(live=max(live, longest), total=max(live, longest) + context)
+    rows = BatchShape(live=max(live, longest), total=max(live, longest) + context)
     return memory.peak_bytes(recipe, spec, _hyperparameters(recipe, spec, workload), rows, ranks, on_gpu)

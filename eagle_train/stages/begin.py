@@ -47,7 +47,7 @@ def _brief(run: Run, index: list[IndexedRequest], *, asks: bool, training: bool)
     announce(request.temperature for request in index)
     launches = asks and recipe.server.launch and not recipe.server.urls
     findings = vllm_findings(spec, target, vllm)
-    findings += command_findings(recipe, target, spec, release=vllm.release, extraction=launches)
+    findings += command_findings(recipe, target, spec, vllm=vllm, extraction=launches)
     for finding in findings + sampling_findings(recipe, target) + status.state_findings(run):
         outcome = ' As it is, the verdict will be "do not ship".' * (finding.severity == "error")
         log.warning("%s", f"{finding.message}{outcome} {finding.fix}".strip())

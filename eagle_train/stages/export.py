@@ -8,15 +8,13 @@ from eagle_train.errors import EagleTrainError
 from eagle_train.files import read_versioned, write_json
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import RUN_VERSION
-from eagle_train.run.trainer import schedule_of
 from eagle_train.training.checkpoints import Checkpoints
 from eagle_train.training.tracking import read_metrics
 
 
-def export(run: Run) -> None:
+def export(run: Run, steps: int) -> None:
     """Leaves `outcome.json`, then `head/`. A continued head that gained nothing on the validation split stays as it was."""
     init = run.recipe.head.init
-    steps = len(schedule_of(run, run.spec)[1])
     head = read_head(run.folder / "start", run.tensors)
     outcome: dict[str, Any] = {"steps": steps, "best_step": 0, "kept_old_head": False}
     if steps:

@@ -7,12 +7,13 @@ from eagle_train.stages.launch import Rendezvous, start_ranks
 from eagle_train.training.backend import uses_deepspeed
 
 
-def fit(run: Run, rendezvous: Rendezvous | None) -> None:
-    """Leaves `checkpoints/` and `metrics.jsonl`."""
+def fit(run: Run, rendezvous: Rendezvous | None) -> int:
+    """Leaves `checkpoints/` and `metrics.jsonl`. Returns the number of steps."""
     run.tensors.release()
     release_memory()
-    if not schedule_of(run, run.spec)[1]:
-        return
+    steps = len(schedule_of(run, run.spec)[1])
+    if not steps:
+        return 0
     if rendezvous:
         rendezvous.train(run.folder)
     elif uses_deepspeed(run.recipe):
@@ -21,3 +22,4 @@ def fit(run: Run, rendezvous: Rendezvous | None) -> None:
         fit_here(run)
     run.tensors.release()  # Streaming has used the output layer.
     release_memory()
+    return steps

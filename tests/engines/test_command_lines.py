@@ -22,6 +22,7 @@ from eagle_train.engines.command_lines import (
 )
 from eagle_train.errors import InputError
 from eagle_train.recipe.load import built_in, load_recipe
+from eagle_train.recipe.vllm import Vllm
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import read_target
 from eagle_train.teacher.served.states import take
@@ -116,7 +117,7 @@ def started(setup, tmp_path_factory):
         for kind, words, more in (
             (
                 "serve",
-                shlex.split(serve_command(recipe, target, HEAD, design_head(recipe.head, target))),
+                shlex.split(serve_command(recipe, target, HEAD, head)),
                 head_bytes,
             ),
             ("extract", extraction_command(recipe, target, head.aux_layers, "states")[1], 0),
@@ -201,10 +202,7 @@ def test_the_users_own_speculation_and_connector_give_way(setup, started, label)
     )
     recipe, target, head = setup("qwen3", OWN_FLAGS[label])
     extracting = shlex.join(extraction_command(recipe, target, head.aux_layers, "states")[1])
-    assert (
-        "mtp" not in serve_command(recipe, target, HEAD, design_head(recipe.head, target)) + extracting
-        and "-pp" not in extracting
-    )
+    assert "mtp" not in serve_command(recipe, target, HEAD, head) + extracting and "-pp" not in extracting
     told = " ".join(finding.message for finding in command_findings(recipe, target))
     assert "one --speculative-config" in told and ("our connector" in told) == own_connector
 
@@ -245,7 +243,7 @@ def test_glm_is_extracted_whole_and_a_layout_that_would_not_serve_is_an_error(
     words = extraction_command(recipe, target, head.aux_layers, "states")[1]
     assert words[3 : words.index("--max-model-len")] == extraction.split()
     assert [f.code for f in command_findings(recipe, target) if f.severity == "error"] == errors
-    assert "aux_layers" not in [f.code for f in command_findings(recipe, target, release=28)]
+    assert "aux_layers" not in [f.code for f in command_findings(recipe, target, vllm=Vllm("0.28.0"))]
     told = any("so the extraction command has" in f.message for f in command_findings(recipe, target))
     assert told == (extraction != args)
 
@@ -273,7 +271,7 @@ def test_extraction_drops_what_would_displace_or_refuse_our_connector(setup):
         and "--kv-offloading-size" not in words
     )
     assert (
-        "segments:True" in (line := serve_command(recipe, target, HEAD, design_head(recipe.head, target)))
+        "segments:True" in (line := serve_command(recipe, target, HEAD, head))
         and "--kv-offloading-size 8" in line
     )
 

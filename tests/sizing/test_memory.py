@@ -10,6 +10,7 @@ import torch
 
 from eagle_train.drafts.eagle3.spec import Eagle3Spec
 from eagle_train.drafts.kinds import meta_head
+from eagle_train.drafts.packing import BatchShape
 from eagle_train.ops import flex
 from eagle_train.ops.rope import RopeSpec
 from eagle_train.recipe.model import Recipe
@@ -84,7 +85,7 @@ def count(recipe, spec, method, prompt, reply):
 
 def assert_close_above(counted, spec, method, prompt, reply):
     peak = counted(Recipe(), spec, method, prompt, reply)
-    rows = memory.BatchShape(live=reply, total=prompt + reply)
+    rows = BatchShape(live=reply, total=prompt + reply)
     assert peak <= memory.peak_bytes(Recipe(), spec, method, rows, ranks=1, on_gpu=True) <= 1.2 * peak
 
 

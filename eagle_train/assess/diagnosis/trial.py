@@ -74,5 +74,6 @@ class Bench:
             yield replace(sample, aux=(aux[rows] if wiring.shift else aux,))
 
     def run(self, samples: Sequence[Features], wiring: Wiring, k: int | None = None) -> Trial:
+        """Single drafts are scored too, as their acceptance shows what sampling costs."""
         k = k or self.k
-        return Trial(wiring, self.scorer.score(self._fed(samples, wiring), k, wiring.rope), k)
+        return Trial(wiring, self.scorer.score(self._fed(samples, wiring), k, wiring.rope, also=[1]), k)

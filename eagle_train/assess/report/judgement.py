@@ -41,7 +41,7 @@ def judged(
     """An appraisal with all that follows from the configs: their findings, the verdict and the serve commands."""
     recipe, name = recipe.changed(eval={"k": result["k"]}), Repository.at(head)
     findings = config_findings(head, spec, target, vllm=vllm)
-    findings += command_findings(recipe, target, spec, release=vllm.release, extraction=False)
+    findings += command_findings(recipe, target, spec, vllm=vllm, extraction=False)
     findings += sampling_findings(recipe, target)
     result = {**result, "head": str(name), "findings": [*map(asdict, findings), *result["findings"]]}
     return result | {

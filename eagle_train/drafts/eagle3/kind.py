@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from eagle_train.drafts import clues
 from eagle_train.drafts.eagle3 import aux_ids, design, flat, speculators, start
 from eagle_train.drafts.eagle3.head import Eagle3Head
 from eagle_train.drafts.eagle3.spec import EXTRA_NORMS, Eagle3Spec
@@ -40,16 +41,9 @@ class Eagle3(Kind[Eagle3Spec]):
         return start.fitted(weights, spec, samples) if hyper.fitted_start else weights
 
     def recognises(self, config: Mapping[str, Any]) -> bool:
-        labels = str(
-            [config.get(key) for key in ("architectures", "model_type", "speculators_model_type")]
-        ).lower()
-        if (
-            "eagle3" in f"{labels} {[key for key in config if key.endswith('_config')]}"
-            or "draft_vocab_size" in config
-        ):
+        if "eagle3" in clues.words(config) or "draft_vocab_size" in config:
             return True
-        has_mtp = config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers")
-        return "eagle_config" in config and "eagle" not in labels and not has_mtp
+        return "eagle_config" in config and "eagle" not in clues.labels(config) and not clues.has_mtp(config)
 
     def read_config(self, config: Mapping[str, Any], target: TargetSpec | None, where: str) -> Eagle3Spec:
         return flat.read_config(
