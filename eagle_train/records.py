@@ -54,6 +54,17 @@ class Sampling:
         return replace(fallback, **self.given())
 
 
+PROMPT_SWITCHES = "add_generation_prompt", "continue_final_message", "add_special_tokens"
+"""Among a request's `template_kwargs`, these say how its prompt begins and ends."""
+RENDERED_CONSTRAINTS = "tool_choice", "response_format"
+"""vLLM shows these to a target's own renderer, as Kimi-K3 has, but not to a template."""
+
+
+def constrains(setting: tuple[str, Any]) -> bool:
+    """Whether a name and its value restrict the tokens of a reply. For `tool_choice: none`, vLLM does not."""
+    return setting[0] not in PROMPT_SWITCHES and setting != ("tool_choice", "none")
+
+
 @dataclass(frozen=True)
 class Request:
     """One turn for the target to answer."""
@@ -75,6 +86,12 @@ class Request:
     split: Split = "train"
     weight: float = 1.0
     """How often an epoch uses it, on average."""
+    constraints: dict[str, Any] = field(default_factory=dict)
+    """What else steered the reply, such as `tool_choice` and `response_format`, under vLLM's names."""
+    logged_prompt: int | list[int] | None = field(default=None, compare=False)
+    """The prompt's ids, or their count, where the log has them."""
+    model: str | None = field(default=None, compare=False)
+    """The name under which the log has the model."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,8 @@ class Sample:
     cut: bool = False
     """The reply ended at a token limit."""
     top: TopLogprobs | None = None
+    unconstrained: bool = False
+    """The request had constraints, which the teacher could not apply."""
 
     @property
     def tokens(self) -> list[int]:

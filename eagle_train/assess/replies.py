@@ -33,7 +33,7 @@ class Replies(ExitStack):
         """Those to capture."""
         self.tokens: dict[str, Tensor] = {}
         self.skipped: Counter[str] = Counter()
-        self.cut = 0
+        self.cut = self.unconstrained = 0
         self.no_states: NoStates | None = None
 
     @cached_property
@@ -83,6 +83,7 @@ class Replies(ExitStack):
                 if isinstance(result, Sample):
                     uncaptured[result.key] = result
                     self.cut += result.cut
+                    self.unconstrained += result.unconstrained
                     continue
                 uncaptured.pop(result.key, None)
                 advance(1)
@@ -99,4 +100,5 @@ class Replies(ExitStack):
 
     def figures(self, scores: Sequence[Scored], k: int) -> dict[str, Any]:
         self.require(scores)
-        return figures(scores, k) | {"replies_cut": self.cut, "skipped": dict(self.skipped)}
+        counts = {"replies_cut": self.cut, "unconstrained": self.unconstrained, "skipped": dict(self.skipped)}
+        return figures(scores, k) | counts

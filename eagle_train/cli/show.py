@@ -34,11 +34,30 @@ def acceptance(result: Result) -> dict[str, Any]:
     }
 
 
+def _agreement(check: Result | None) -> dict[str, Any]:
+    if not (check and check["compared"]):
+        return {}
+    return {
+        "Prompts as logged": f"{check['share']:.0%}: {check['agreed']:,} of {check['compared']:,} sampled"
+    }
+
+
+def _unconstrained(counted: Result) -> dict[str, Any]:
+    count = counted.get("unconstrained")
+    return {
+        "Unconstrained": f"{count:,} replies, whose constraints the teacher could not apply"
+        if count
+        else None
+    }
+
+
 def _data(result: Result) -> dict[str, Any]:
     data = result["data"]
     return {
         "Requests": ", ".join(f"{count:,} {split}" for split, count in data["requests"].items()),
         "Replies": f"{data['replies']:,}, of {data['reply_tokens']:,} tokens; {data['replies_cut']:,} cut by a limit",
+        **_agreement(data.get("prompt_check")),
+        **_unconstrained(data),
         "Skipped rows": counts((result.get("traffic") or {}).get("skipped", {})),
         "Skipped requests": counts(data["skipped"]),
         "States": f"{data['stored_bytes'] / 1e9:,.2f} GB, by {data['capture']}" if data["captured"] else None,
@@ -111,6 +130,7 @@ def evaluation(result: Result) -> str:
         "By reply position": buckets("by_reply_position"),
         "Replies": f"{result['replies']:,}; {result['replies_cut']:,} cut by the token limit",
         "Skipped requests": counts(result["skipped"]),
+        **_unconstrained(result),
         **_sampling(result),
     }
     return sections(table(rows | _server(result) | _verdict(result)), findings(result))
@@ -173,7 +193,7 @@ def plan(result: Result) -> str:
         )
         rows["Steps"] = f"{estimates['steps']:,}"
     return sections(
-        table(rows),
+        table(rows | _agreement(result["prompt_check"])),
         findings(result),
         f"To make the data on a server of your own:\n{result['extraction_command']}",
         f"To serve the head:\n{result['serve_command']}",
@@ -189,9 +209,11 @@ def ingested(result: Result) -> str:
 
     rows = {
         "Files": f"{result['files']:,}",
+        "Rows": f"{result['rows']['found']:,}, of which {result['rows']['used']:,} are used",
         "Formats": tally("formats"),
         "Conversations": f"{result['conversations']:,} of {result['conversations_found']:,}",
         "Turns to answer": f"{result['requests']:,} (a conversation: {spread('turns_per_conversation')})",
+        "Turns with": tally("requests_with").replace("_", " "),
         "Prompt characters": spread("prompt_characters"),
         "Skipped": tally("skipped"),
         "Written to": result["out"],

@@ -2,7 +2,6 @@
 
 import random
 import tempfile
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -17,53 +16,66 @@ from eagle_train.engines.command_checks import command_findings
 from eagle_train.engines.command_lines import extraction_command, serve_command, shell_line
 from eagle_train.engines.findings import engine_findings
 from eagle_train.errors import InputError
+from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
-from eagle_train.records import Request, Sample
+from eagle_train.records import Sample
+from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm
 from eagle_train.sizing import capacity, estimate
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec, target_of
 from eagle_train.target.tensors import read_tensors
+from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.choose import open_teacher
-from eagle_train.traffic import open_traffic
+from eagle_train.teacher.interface import Teacher
+from eagle_train.teacher.jobs import Renderer
+from eagle_train.traffic import Traffic, open_traffic
 from eagle_train.training.backend import rank_count
 
+Check = dict[str, Any] | None
 VOCABULARY_GROWTH = 0.5
 """Distinct tokens grow as about this power of a text's length (Heaps' law)."""
 
 
-def _answer(requests: Iterable[Request], recipe: Recipe, target: TargetSpec, spec: HeadSpec) -> list[Sample]:
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        open_teacher(recipe, read_tensors(target), spec.aux_layers, Path(scratch), "replies") as teacher,
-    ):
-        samples = [result for result in teacher.generate(requests) if isinstance(result, Sample)]
-    if not samples:
+def _answer(teacher: Teacher, traffic: Traffic, sample: int) -> list[Sample]:
+    count = traffic.summary["requests"]
+    chosen = set(random.Random(0).sample(range(count), min(sample, count)))
+    answers = teacher.generate(request for at, request in enumerate(traffic.requests()) if at in chosen)
+    if not (samples := [answer for answer in answers if isinstance(answer, Sample)]):
         raise InputError(
             "None of the sampled requests gave a reply", "Check that the traffic is for this target."
         )
     return samples
 
 
+def _check(traffic: Traffic, renderer: Renderer | None, recipe: Recipe, target: TargetSpec) -> Check:
+    if traffic.summary["requests_with"]["token_counts"]:
+        try:
+            return check_prompts(
+                traffic, renderer or Tokenizer(target, recipe.target.trust_remote_code), recipe
+            )
+        except InputError as error:
+            log.warning("Prompts were not compared with the log's tokens. %s.", error.cause)
+    return None
+
+
 def _size_up(
-    paths: list[str], sample: int, recipe: Recipe, target: TargetSpec, spec: HeadSpec
-) -> tuple[estimate.Workload, HeadSpec]:
-    with open_traffic(paths, recipe.traffic, hold_out=True) as traffic:
-        if not sample:
-            return estimate.measure_workload(
-                traffic.requests(), recipe, target, recipe.generate.max_tokens
-            ), spec
-        count = traffic.summary["requests"]
-        chosen = set(random.Random(0).sample(range(count), min(sample, count)))
-        samples = _answer(
-            (r for at, r in enumerate(traffic.requests()) if at in chosen), recipe, target, spec
-        )
-        tokens = [token for answered in samples for token in answered.reply]
-        workload = estimate.measure_workload(traffic.requests(), recipe, target, len(tokens) / len(samples))
+    traffic: Traffic, sample: int, recipe: Recipe, target: TargetSpec, spec: HeadSpec
+) -> tuple[estimate.Workload, HeadSpec, Check]:
+    if not sample:
+        workload = estimate.measure_workload(traffic.requests(), recipe, target, recipe.generate.max_tokens)
+        return workload, spec, _check(traffic, None, recipe, target)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_teacher(recipe, read_tensors(target), spec.aux_layers, Path(scratch), "replies") as teacher,
+    ):
+        samples, check = _answer(teacher, traffic, sample), _check(traffic, teacher.renderer, recipe, target)
+    tokens = [token for answered in samples for token in answered.reply]
+    workload = estimate.measure_workload(traffic.requests(), recipe, target, len(tokens) / len(samples))
     distinct = len(set(tokens)) * (workload.reply_tokens / len(tokens)) ** VOCABULARY_GROWTH
-    return workload, vocabulary.sized(spec, recipe.head, distinct)
+    return workload, vocabulary.sized(spec, recipe.head, distinct), check
 
 
 def plan(
@@ -82,9 +94,10 @@ def plan(
     target, folder = sampled_target(settings, target_of(settings)), Path(out).expanduser().resolve()
     vllm = serving_vllm(settings)
     designed = spec = design_head(settings.head, target, vllm)
-    workload, ranks = None, rank_count(settings)
+    workload, check, ranks = None, None, rank_count(settings)
     if listed(traffic):
-        workload, spec = _size_up(listed(traffic), max(sample, 0), settings, target, spec)
+        with open_traffic(listed(traffic), settings.traffic, hold_out=True) as found:
+            workload, spec, check = _size_up(found, max(sample, 0), settings, target, spec)
     disk = estimate.weights_bytes(settings, spec, target) + (
         estimate.data_bytes(settings, workload, spec) if workload else 0
     )
@@ -106,12 +119,14 @@ def plan(
         + command_findings(settings, target, spec, vllm=vllm)
         + capacity.disk_findings(disk, folder)
         + capacity.memory_findings(settings, spec, workload)
+        + prompt_findings(check)
     )
     return {
         "head_config": HeadConfig.for_target(designed, target).as_json(),
         "aux_layers": list(spec.aux_layers),
         "vllm_version": vllm.version,
         "estimates": estimates,
+        "prompt_check": check,
         "extraction_command": shell_line(
             *extraction_command(settings, target, spec.aux_layers, "/dev/shm/eagle-train-states")
         ),

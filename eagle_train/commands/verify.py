@@ -96,7 +96,8 @@ def verify(
             paths = listed(traffic) or [str(shipped("data"))]
             with open_traffic(paths, settings.traffic, hold_out=False) as found:
                 requests = [
-                    replace(request, sampling=GREEDY, logged_reply=None) for request in found.requests()
+                    replace(request, sampling=GREEDY, logged_reply=None, constraints={})
+                    for request in found.requests()
                 ]
             check = _on_the_server if settings.server.urls else _in_this_process
             result, more = check(settings, tensors, stored, requests)

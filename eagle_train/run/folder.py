@@ -28,6 +28,8 @@ from eagle_train.teacher.jobs import settled
 
 RUN_VERSION = 1
 INDEX_VERSION = START_VERSION = 2
+READING = 2
+"""Goes up when a release finds other requests in the same logs."""
 
 
 @dataclass
@@ -44,6 +46,10 @@ class RunState:
     """The teacher's mode."""
     unchecked: str | None = None
     """The checks of the teacher's servers that could not run."""
+    prompt_check: dict[str, Any] | None = None
+    """How far our prompts agreed with the log's tokens."""
+    reading: int = 1
+    """The `READING` under which the index was made."""
 
 
 @dataclass(frozen=True)

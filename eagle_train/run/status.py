@@ -13,7 +13,7 @@ from eagle_train.files import remove
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding
-from eagle_train.run.folder import IndexedRequest, StoredRun
+from eagle_train.run.folder import READING, IndexedRequest, StoredRun
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import UNSET_IN_VERSION_1
 from eagle_train.target.spec import STREAM_VARIABLE
@@ -46,7 +46,15 @@ def index_for(run: Run, traffic: list[IndexedRequest]) -> list[IndexedRequest]:
     if not run.training_began:
         return traffic
     temperatures = {request.key: request.temperature for request in traffic}
-    if any(request.key not in temperatures for request in run.index):
+    lacking = {request.source for request in run.index if request.key not in temperatures}
+    if lacking and run.state.reading < READING and lacking <= {request.source for request in traffic}:
+        log.warning(
+            "An earlier release read some of this traffic differently, and the run keeps the requests that it has. "
+            "To train on the traffic as it is read now, use a new --out with --from %s.",
+            run.folder,
+        )
+        return run.index
+    if lacking:
         raise InputError(
             f"{run.folder} was trained on requests that this traffic lacks",
             f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",

@@ -37,7 +37,7 @@ class _Rough:
     ) -> list[int]:
         return self.encode(repr(tools or "") + "".join(repr(list(message.values())) for message in messages))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, special: bool = False) -> list[int]:
         return list(text.encode()[::CHARACTERS_A_TOKEN])
 
 

@@ -8,7 +8,7 @@ from eagle_train.engines.vllm_versions import vllm_findings
 from eagle_train.progress import log
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
-from eagle_train.run.folder import IndexedRequest, StoredRun
+from eagle_train.run.folder import READING, IndexedRequest, StoredRun
 from eagle_train.run.requests import Requests
 from eagle_train.run.sampling import announce, sampling_findings
 from eagle_train.run.status import Stage
@@ -60,6 +60,8 @@ def _record(run: Run, index: list[IndexedRequest]) -> None:
     if status.must_train_again(run, index):
         earlier = status.set_training_aside(run)
         log.info("The traffic has grown, so training starts again. The earlier head is in %s.", earlier)
+    if not run.training_began:
+        run.state.reading = READING
     if not len(run.journal):
         run.skipped = {}
     run.index, run.sampling = index, None if run.as_sent else run.target.sampling
@@ -77,6 +79,7 @@ def _record(run: Run, index: list[IndexedRequest]) -> None:
 
 def _borrow(run: Run, source: StoredRun) -> None:
     keys = [request.key for request in run.index]
+    run.state.prompt_check = run.state.prompt_check or source.state.prompt_check
     for key in keys:
         if key in source.journal and key not in run.journal:
             run.journal.add(source.journal.read(key))

@@ -12,11 +12,13 @@ from eagle_train.progress import log, track
 from eagle_train.records import Features, Sample, Skip
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
+from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.requests import Requests
 from eagle_train.target.spec import target_of
+from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
-from eagle_train.teacher.interface import Needs
+from eagle_train.teacher.interface import Needs, Teacher
 
 PREFLIGHT_REQUESTS = 32
 
@@ -32,6 +34,12 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
     if unanswered or (states and status.uncaptured(run)):
         skips = _ask(run, requests, unanswered, states)
         release_memory()
+        if unconstrained := data_summary(run)["unconstrained"]:
+            log.warning(
+                "%d replies were made without their request's tool_choice, response_format or the like. "
+                "Those need a --server, with a tool parser for tool_choice.",
+                unconstrained,
+            )
     run.store.merge()
     _record_skips(run, skips, states)
 
@@ -44,6 +52,7 @@ def _ask(run: Run, requests: Requests, unanswered: set[str], states: bool) -> li
     with open_teacher(run.recipe, run.tensors, run.spec.aux_layers, run.folder, needs) as teacher:
         if unanswered:
             teacher.check_context(islice(requests, 0, None, -(-len(run.index) // PREFLIGHT_REQUESTS)))
+            _check_prompts(run, requests, teacher)
         run.state.capture, run.state.unchecked = teacher.mode, teacher.unchecked
         run.save()
         # Under a cap the held-out requests go first, so that their states are the ones kept.
@@ -56,6 +65,22 @@ def _ask(run: Run, requests: Requests, unanswered: set[str], states: bool) -> li
             samples = takewhile(lambda _: not run.store.full, map(run.journal.read, keys))
             skips += _keep(run, teacher.capture(samples), "Capturing", len(keys), Features)
     return skips
+
+
+def _check_prompts(run: Run, requests: Requests, teacher: Teacher) -> None:
+    """Before the first reply, which is when a wrong template costs least."""
+    if not requests.sources[0].summary["requests_with"]["token_counts"]:
+        return
+    renderer = teacher.renderer or Tokenizer(run.target, run.recipe.target.trust_remote_code)
+    run.state.prompt_check = check = check_prompts(requests.sources[0], renderer, run.recipe)
+    if check and check["compared"]:
+        log.info(
+            "%.0f%% of %d sampled prompts agree with the log's tokens.",
+            100 * check["share"],
+            check["compared"],
+        )
+    for finding in prompt_findings(check):
+        log.warning("[%s] %s %s", finding.code, finding.message, finding.fix)
 
 
 def _keep(
@@ -108,6 +133,8 @@ def data_summary(run: Run) -> dict[str, Any]:
         "prompt_tokens": sum(entry.prompt_tokens for entry in entries),
         "reply_tokens": sum(entry.reply_tokens for entry in entries),
         "replies_cut": sum(entry.cut for entry in entries),
+        "unconstrained": sum(entry.unconstrained for entry in entries),
+        "prompt_check": run.state.prompt_check,
         "skipped": dict(Counter(run.skipped[key]["reason"] for key in keys if key in run.skipped)),
         "capture": run.state.capture,
         "unchecked": run.state.unchecked or None,

@@ -16,6 +16,7 @@ from eagle_train.files import read_versioned, write_json
 from eagle_train.records import Finding
 from eagle_train.run import splits, status
 from eagle_train.run.attempt import Run
+from eagle_train.run.prompt_check import prompt_findings
 from eagle_train.run.sampling import mix
 from eagle_train.stages.data import data_summary
 from eagle_train.stages.export import training_summary
@@ -94,7 +95,7 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
     def judge(result: dict[str, Any]) -> dict[str, Any]:
         answered = (each for each in run.index if each.key in run.journal and each.key not in run.skipped)
         own = [finding for finding in result["findings"] if finding["code"] in MEASURED]
-        own += map(asdict, status.state_findings(run))
+        own += map(asdict, status.state_findings(run) + prompt_findings(run.state.prompt_check))
         result = result | {"findings": own, "sampling": mix(each.temperature for each in answered)}
         return judged(result, head, recipe, target, spec, run.vllm)
 

@@ -22,15 +22,18 @@ class IndexedReply:
     prompt_tokens: int
     reply_tokens: int
     cut: bool
+    unconstrained: bool
 
 
 def _indexed(offset: int, sample: Sample) -> IndexedReply:
-    return IndexedReply(offset, len(sample.prompt), len(sample.reply), sample.cut)
+    return IndexedReply(offset, len(sample.prompt), len(sample.reply), sample.cut, sample.unconstrained)
 
 
 def _encode(sample: Sample) -> bytes:
     row: dict[str, Any] = {"version": JOURNAL_VERSION, "key": sample.key}
     row |= {"prompt": sample.prompt, "reply": sample.reply, "cut": sample.cut}
+    if sample.unconstrained:
+        row["unconstrained"] = True
     if sample.top:
         row |= {"top_ids": sample.top.ids, "top_logprobs": sample.top.logprobs}
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
@@ -50,7 +53,7 @@ class Journal:
         row = json.loads(line)
         check_version(self.path, row["version"], JOURNAL_VERSION)
         top = TopLogprobs(row["top_ids"], row["top_logprobs"]) if "top_ids" in row else None
-        return Sample(row["key"], row["prompt"], row["reply"], row["cut"], top)
+        return Sample(row["key"], row["prompt"], row["reply"], row["cut"], top, "unconstrained" in row)
 
     def _scan(self) -> Iterator[tuple[int, Sample]]:
         if not self.path.exists():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from eagle_train.errors import InputError, first_line
-from eagle_train.records import Message
+from eagle_train.records import RENDERED_CONSTRAINTS, Message
 from eagle_train.target.spec import TargetSpec
 
 
@@ -20,6 +20,14 @@ def _without_developer(messages: list[Message]) -> list[Message]:
         return renamed
     text = "\n\n".join(m["content"] for m in renamed if m["role"] == "system" and m["content"])
     return [{"role": "system", "content": text}, *(m for m in renamed if m["role"] != "system")]
+
+
+def _as_vllm_shows(tool: dict[str, Any]) -> dict[str, Any]:
+    """A template may print the whole object, and vLLM gives it these fields in this order, null or not."""
+    given = tool["function"]
+    function = {name: given.get(name) for name in ("name", "description", "parameters")}
+    function |= {name: given[name] for name in ("strict", "defer_loading") if given.get(name) is not None}
+    return {"type": "function", "function": function}
 
 
 class GrowingText:
@@ -75,11 +83,12 @@ class Tokenizer:
         prompt: bool = True,
     ) -> list[int]:
         options = {
-            "tools": tools or None,
-            "add_generation_prompt": prompt,
+            "tools": list(map(_as_vllm_shows, tools)) if tools else None,
+            "add_generation_prompt": prompt and switches.get("add_generation_prompt", True),
             "tokenize": True,
             "return_dict": False,
         }
+        switches = {name: value for name, value in switches.items() if name not in RENDERED_CONSTRAINTS}
         try:
             if any(message["role"] == "developer" for message in messages) and not self._has_developer(tools):
                 messages = _without_developer(messages)
@@ -95,8 +104,8 @@ class Tokenizer:
         template = self._tokenizer.chat_template and self._tokenizer.get_chat_template(tools=tools or None)
         return any(f"{quote}developer{quote}" in (template or "") for quote in "'\"")
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))

@@ -50,7 +50,9 @@ class Decoding:
 
     def results(self, target: TargetTensors) -> list[Sample | Features | Skip]:
         if not self.broken:
-            sample = Sample(self.job.key, self.job.prompt, self.reply, cut=not self.stopped)
+            sample = Sample(
+                self.job.key, self.job.prompt, self.reply, not self.stopped, None, bool(self.job.constraints)
+            )
             aux, final = torch.cat(self._aux), torch.stack(self._final)
             if finite(features := features_of(replace(sample, top=self._top), aux, final, target)):
                 return [sample, features]

@@ -14,6 +14,8 @@ class File(NamedTuple):
     name: str
     source: str
     """The traffic argument that led to it."""
+    in_folder: bool = False
+    """It was found in a folder, not named or matched by a glob."""
 
 
 class Place(NamedTuple):
@@ -40,6 +42,13 @@ class Entry:
     rendered: str | list[int] | None = None
     """The prompt as logged after templating. `messages` is then only our reading of it, to fold by."""
     rendered_reply: str | None = None
+    """The text that followed `rendered`, or `tail`."""
+    tail: Message | None = None
+    """An assistant's message with which the request itself ended, after `messages`."""
+    options: JsonObject = field(default_factory=dict)
+    """The logged request's constraints, and how its prompt was finished, under vLLM's names."""
+    seen: int | list[int] | None = None
+    """The ids of its prompt, or their count, as the server gave them."""
     served: JsonObject | None = None
     """The sampling that the engine logged beside the request, with its own defaults filled in."""
 
@@ -55,6 +64,10 @@ class Entry:
                 due = False
             else:
                 due = asked = asked or role not in ("system", "developer")
-        if due:
+        if due or self.tail:
             ends.append(len(self.messages))
         return ends
+
+    def options_at(self, last: bool) -> JsonObject:
+        """A turn that is only history was not asked under the logged request's constraints."""
+        return self.options if last else {name: True for name in self.options if name == "add_special_tokens"}

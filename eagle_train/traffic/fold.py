@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle_train.traffic.arrays import best, find, scramble
-from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
+from eagle_train.traffic.index import REPLIED, Hashes, Index, Mask, Numbers
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def _distinct(index: Index, weight: NDArray[np.float64]) -> Mask:
     wanted = np.bincount(index.entry[index.wanted], minlength=len(entries))
     session, row_id = entries["session"], entries["row_id"]
     # Subtracting 1 wraps "no id" round to the last place.
-    preferences = -weight, -wanted, session - np.uint64(1), entries["replied"] == 0, row_id - np.uint64(1)
+    unanswered = entries["traits"] & REPLIED == 0
+    preferences = -weight, -wanted, session - np.uint64(1), unanswered, row_id - np.uint64(1)
     kept = np.zeros(len(entries), bool)
     kept[best(index.request[index.last], *preferences)] = True
     return kept

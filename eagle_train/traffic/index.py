@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as hash64
 
-from eagle_train.records import Message
+from eagle_train.records import Message, constrains
 from eagle_train.traffic.entry import Entry, File, Place
 from eagle_train.traffic.messages import as_keyed
 from eagle_train.traffic.rendered import reply_starts
@@ -20,11 +20,13 @@ Numbers = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 _ENTRY = np.dtype(
-    [(name, np.uint64) for name in ("file", "line", "session", "row_id", "identity", "turns", "replied")]
+    [(name, np.uint64) for name in ("file", "line", "session", "row_id", "identity", "turns", "traits")]
 )
 _TURN = np.dtype(
     [(name, np.uint64) for name in ("history", "request", "end", "characters", "wanted", "reply_kept")]
 )
+REPLIED, TOOLS, THINKING, SAMPLED, CONSTRAINED, SEEN = (np.uint64(1 << bit) for bit in range(6))
+"""The bits of an entry's traits."""
 _ROLE_SEEDS = {"system": 1, "user": 2, "tool": 3, "assistant": 4}
 
 
@@ -37,9 +39,9 @@ def rendered_prompt(entry: Entry, end: int, last: bool) -> str | list[int] | Non
 
 
 def kept_reply(entry: Entry, end: int, last: bool, keep: bool | str) -> Message | None:
-    if not keep or end == len(entry.messages) or not (keep is True or fnmatchcase(entry.model or "", keep)):
+    if not keep or not (keep is True or fnmatchcase(entry.model or "", keep)):
         return None
-    if entry.rendered is None:
+    if entry.rendered is None and end < len(entry.messages):
         return entry.messages[end]
     return {"role": "assistant", "content": entry.rendered_reply} if last and entry.rendered_reply else None
 
@@ -50,6 +52,14 @@ def _gist(message: Message) -> bytes:
     if "tool_calls" in message:
         return text + encode([call["function"] for call in message["tool_calls"]])
     return text
+
+
+def _traits(entry: Entry, replied: bool) -> int:
+    switches, reply = entry.template_kwargs, entry.messages[-1]
+    thinks = switches.get("enable_thinking", switches.get("thinking", "reasoning_content" in reply))
+    constrained = bool(entry.options) and any(map(constrains, entry.options.items()))
+    traits = replied, entry.tools, thinks, entry.sampling.get("temperature"), constrained, entry.seen
+    return sum(1 << bit for bit, trait in enumerate(traits) if trait)
 
 
 @dataclass(frozen=True)
@@ -83,7 +93,7 @@ class Indexer:
 
     def add(self, entry: Entry, place: Place) -> None:
         ends = entry.turns()
-        while ends and ends[-1] in entry.context_only:
+        while ends and ends[-1] in entry.context_only and not entry.tail:
             ends.pop()
             del entry.messages[ends[-1] + 1 if ends else 0 :]
         messages = entry.messages
@@ -111,6 +121,8 @@ class Indexer:
             if entry.rendered is not None:
                 as_sent = encode((rendered_prompt(entry, end, last), entry.sampling))
                 request = identity = hash64(as_sent)
+            if entry.options and (options := entry.options_at(last)):
+                request = identity = hash64(encode([[(options, last and entry.tail)]]), request)
             if reply := kept_reply(entry, end, last, self._keep):
                 request = hash64(encode(reply), request)
             turns += history, request, end, characters, end not in excluded, bool(reply)
@@ -128,7 +140,7 @@ class Indexer:
                 hash64(entry.row_id.encode()) if entry.row_id else 0,
                 identity,
                 len(ends),
-                start < len(messages),
+                _traits(entry, start < len(messages)),
             )
         )
 

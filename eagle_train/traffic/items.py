@@ -40,6 +40,8 @@ def add_item(messages: list[Message], item: dict[str, Any]) -> None:
         _extend_turn(messages, assistant("", None, [call]))
     elif kind == "item_reference":
         raise Unusable("missing_history")
+    elif not (kind.endswith("_call") or kind.startswith(("mcp_", "ghost_"))):  # The server's own, or a note.
+        raise Unusable("unsupported_content")
 
 
 def read_items(items: Any) -> list[Message]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from eagle_train.records import Message
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import nested, parse_exactly, with_field_names
+from eagle_train.traffic.values import field_name, nested, nested_or_text, parse_exactly, with_field_names
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -17,7 +17,10 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
 }
 _TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
-_MEDIA_WORDS = ("image", "audio", "video", "file", "document", "blob", "uri")
+_THOUGHTS = {"thinking", "reasoning", "redacted_thinking"}
+_CALLS = {"tool_use", "tool_call", "function_call"}
+_RESULTS = {"tool_result", "tool_call_response", "function_response"}
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document", "blob", "uri", "inline_data", "binary")
 _BILLING_HEADER = "x-anthropic-billing-header"
 """vLLM drops this system text before it renders a prompt."""
 
@@ -45,7 +48,7 @@ def tool_call(name: Any, arguments: Any, call_id: Any = None) -> dict[str, Any]:
 
 
 def tool_result(content: Any, call_id: Any = None) -> Message:
-    if isinstance(content, (dict, list)) and not _is_parts(content):
+    if isinstance(content, (dict, list)) and not _is_parts(content, _TEXT_PARTS):
         content = json.dumps(content, ensure_ascii=False)
     return {"role": "tool", "content": text_of(content), "tool_call_id": str(call_id) if call_id else None}
 
@@ -65,11 +68,28 @@ def _is_media(kind: str) -> bool:
     return any(word in kind for word in _MEDIA_WORDS)
 
 
-def _is_parts(content: Any) -> bool:
+def _first(fields: dict[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
+
+
+def _typed(part: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A part's kind and its fields. Gemini and Bedrock name the kind by the field that holds the others."""
+    part = with_field_names(part.get("message_content", part))
+    if kind := part.get("type"):
+        return field_name(str(kind)), part
+    if kind := next((name for name in (*_CALLS, *_RESULTS) if isinstance(part.get(name), dict)), None):
+        return kind, with_field_names(part[kind])
+    if part.get("text") is not None:
+        return "thinking" if part.get("thought") else "text", part
+    return next(filter(_is_media, part), ""), part
+
+
+def _is_parts(content: Any, kinds: set[str]) -> bool:
+    """A tool's own JSON may have a `text` or a `file` too."""
     return isinstance(content, list) and all(
         isinstance(part, dict)
-        and isinstance(kind := part.get("type"), str)
-        and (kind in _TEXT_PARTS or _is_media(kind))
+        and ((kind := _typed(part)[0]) in kinds or _is_media(kind))
+        and ("type" in part or (len(part) == 1 and not _is_media(kind)))
         for part in content
     )
 
@@ -77,14 +97,12 @@ def _is_parts(content: Any) -> bool:
 def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
-    if "type" not in part:
-        part = with_field_names(part)
-    kind = (part.get("type") or ("text" if "text" in part else "")).lower()
+    kind, part = _typed(part)
     if kind not in _TEXT_PARTS:
-        raise Unusable("images" if _is_media(kind or " ".join(part)) else "unsupported_content")
-    if part.keys().isdisjoint(("text", "content", "refusal")):
+        raise Unusable("images" if _is_media(kind) else "unsupported_content")
+    if part.keys().isdisjoint(("text", "content", "value", "refusal")):
         raise Unusable("bad_shape")
-    return text_of(part.get("text") or part.get("content") or part.get("refusal"))
+    return text_of(part.get("text") or part.get("content") or part.get("value") or part.get("refusal"))
 
 
 def text_of(content: Any) -> str:
@@ -100,44 +118,87 @@ def text_of(content: Any) -> str:
 
 def system_prompt(content: Any) -> list[Message]:
     """A system prompt that was given beside the messages, as a list of one message or none."""
+    if isinstance(content, dict):
+        content = content.get("parts", content)
     parts = map(text_of, content if isinstance(content, list) else [content])
     text = "".join(part for part in parts if not part.startswith(_BILLING_HEADER))
     return [{"role": "system", "content": text}] if text else []
 
 
+def _call(logged: Any) -> dict[str, Any]:
+    call = with_field_names(nested(logged))
+    call = nested(_first(call, "tool_call", "value")) or call
+    function = call.get("function") or call
+    arguments = _first(call | function, "arguments", "input", "args")
+    call_id = _first(call, "call_id", "tool_call_id", "tool_use_id", "id")
+    return tool_call(_first(function, "name", "tool_name"), arguments, call_id)
+
+
+def _result(kind: str, part: dict[str, Any]) -> Message:
+    answer = _first(part, "content", "response", "result", "output", "value")
+    if isinstance(answer, dict) and "output" in part and answer.keys() == {"type", "value"}:  # Vercel's
+        answer = answer["value"]
+    elif isinstance(answer, dict) and kind == "function_response" and answer.keys() == {"output"}:
+        answer = answer["output"]
+    return tool_result(answer, _first(part, "tool_use_id", "tool_call_id", "id"))
+
+
 def _sort_parts(content: Any, role: str) -> tuple[list[str], str, list[dict[str, Any]], list[Message]]:
-    """Text, reasoning, calls and results: Anthropic and OpenTelemetry keep them all among the parts."""
+    """Text, reasoning, calls and results: most frameworks keep them all among the parts."""
     texts, reasoning, calls, results = [], "", [], []
-    parts: list[Any] = content if isinstance(content, list) else [content]
-    for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind in ("thinking", "reasoning", "redacted_thinking"):
-            reasoning += text_of(part.get("thinking") or part.get("content") or part.get("text"))
-        elif kind in ("tool_use", "tool_call"):
-            calls.append(tool_call(part["name"], part.get("input", part.get("arguments")), part.get("id")))
-        elif kind in ("tool_result", "tool_call_response"):
-            answer = part.get("content", part.get("response", part.get("result")))
-            results.append(tool_result(answer, part.get("tool_use_id") or part.get("id")))
+    for part in content if isinstance(content, list) else [content]:
+        kind, fields = _typed(part) if isinstance(part, dict) else ("text", {})
+        if kind in _THOUGHTS:
+            reasoning += text_of(_first(fields, "thinking", "reasoning", "content", "text", "value"))
+        elif kind in _CALLS:
+            calls.append(_call(fields))
+        elif kind in _RESULTS:
+            results.append(_result(kind, fields))
+        elif role == "tool" and isinstance(part, dict | list) and not _is_parts([part], _TEXT_PARTS):
+            texts.append(json.dumps(part, ensure_ascii=False))
         elif part is not None:
-            texts.append(tool_result(part)["content"] if role == "tool" and not kind else text_of(part))
+            texts.append(text_of(part))
     return texts, reasoning, calls, results
+
+
+def _flat(raw: Any) -> dict[str, Any]:
+    """A message out of what LangChain and OpenInference put around it."""
+    if isinstance(raw, list):
+        role, content = raw
+        return {"role": role, "content": content}
+    if "lc" in raw:
+        raw = raw["kwargs"] | {"type": raw["id"][-1]}
+    elif "role" not in raw and isinstance(inner := raw.get("data", raw.get("message")), dict):
+        raw = {"type": raw.get("type"), "content": None} | inner
+    raw = raw if "role" in raw and "content" in raw and len(raw) == 2 else with_field_names(raw)
+    more = raw.get("additional_kwargs")
+    return raw | {name: value for name, value in more.items() if not raw.get(name)} if more else raw
+
+
+def unpacked(raw: Any) -> dict[str, Any]:
+    """For tracers and tables, which hold a list of parts as JSON. In a request's own body, that would be text."""
+    raw = _flat(raw)
+    parts = nested_or_text(raw.get("content"))
+    is_parts = parts and _is_parts(parts, _TEXT_PARTS | _THOUGHTS | _CALLS | _RESULTS)
+    return raw | {"content": parts if is_parts else raw.get("content")}
 
 
 def _convert(raw: dict[str, Any]) -> list[Message]:
     """One logged message, after any tool results that it holds."""
-    if not ("role" in raw and "content" in raw):
-        raw = with_field_names(raw)
     speaker = (raw.get("role") or raw.get("from") or raw["type"]).strip().lower()
-    role = speaker if speaker == "developer" else ROLES.get(speaker)
+    speaker = speaker.removesuffix("chunk").removesuffix("message")
+    role = (
+        speaker if speaker == "developer" else ROLES.get(speaker, "tool" if raw.get("tool_call_id") else None)
+    )
     if role is None:
         raise Unusable("unknown_role")
     if raw.get("images") or raw.get("audio"):
         raise Unusable("images")
     content = raw.get("content")
-    if content is None:
-        if role != "assistant" and raw.keys().isdisjoint(("content", "parts", "value", "text")):
+    if content is None or (content == "" and raw.get("contents")):
+        if role != "assistant" and raw.keys().isdisjoint(("content", "contents", "parts", "value", "text")):
             raise Unusable("bad_shape")
-        content = raw.get("parts") or raw.get("value") or raw.get("text")
+        content = raw.get("contents") or raw.get("parts") or raw.get("value") or raw.get("text")
     texts, reasoning, calls, results = (
         ([content], "", [], []) if isinstance(content, str) else _sort_parts(content, role)
     )
@@ -145,10 +206,13 @@ def _convert(raw: dict[str, Any]) -> list[Message]:
 
     if role == "assistant":
         legacy = [raw["function_call"]] if raw.get("function_call") else []
-        for call in nested(raw.get("tool_calls")) or legacy:
-            function = call.get("function") or call
-            arguments = function.get("arguments", call.get("args"))
-            calls.append(tool_call(function["name"], arguments, call.get("id")))
+        if "function_call_name" in raw:
+            legacy = [
+                {"name": raw["function_call_name"], "arguments": raw.get("function_call_arguments_json")}
+            ]
+        beside = list(map(_call, nested(raw.get("tool_calls")) or legacy))
+        # LangChain has each call both among the parts and beside them.
+        calls = [call for call in calls if all(call["id"] != other["id"] for other in beside)] + beside
         reasoning = text_of(raw.get("reasoning_content") or raw.get("reasoning") or reasoning)
         message = assistant(text or text_of(raw.get("refusal")), reasoning, calls)
     elif results and not texts:
@@ -183,13 +247,13 @@ def read_messages(logged: Iterable[Any]) -> tuple[list[Message], tuple[int, ...]
     messages: list[Message] = []
     context_only: list[int] = []
     for raw in logged:
-        role, content = raw.get("role"), raw.get("content")
         # Most messages need no conversion, which is slow.
-        if len(raw) == 2 and type(content) is str and role in ("user", "assistant", "system"):
-            messages.append({"role": role, "content": content})
+        is_plain = type(raw) is dict and len(raw) == 2 and type(raw.get("content")) is str
+        if is_plain and raw.get("role") in ("user", "assistant", "system"):
+            messages.append({"role": raw["role"], "content": raw["content"]})
         else:
-            messages += _convert(raw)
-            if raw.get("weight") == 0:
+            messages += _convert(raw := _flat(raw))
+            if _first(raw, "weight", "loss_weight") == 0 and messages[-1]["role"] == "assistant":
                 context_only.append(len(messages) - 1)
     return messages, tuple(context_only)
 
@@ -201,12 +265,20 @@ def read_tools(logged: Any) -> list[dict[str, Any]] | None:
         return None
     tools = []
     for tool in map(nested, [logged] if isinstance(logged, dict) else logged):
+        tool = nested(tool["tool"]["json_schema"]) if "tool" in tool else tool  # OpenInference's
         if isinstance(tool.get("function"), dict):
             tools.append(tool)
-        elif tool.get("name"):
-            schema = nested(tool.get("parameters", tool.get("input_schema")))
-            function = {"name": tool["name"], "description": tool.get("description"), "parameters": schema}
+        elif (fields := with_field_names(tool)).get("name"):
+            schema = nested(_first(fields, "parameters", "input_schema", "parameters_json_schema"))
+            function = {
+                "name": fields["name"],
+                "description": fields.get("description"),
+                "parameters": schema,
+            }
+            function |= {"strict": fields.get("strict") or None}
             tools.append(
                 {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
             )
+        else:
+            tools += read_tools(fields.get("function_declarations")) or ()
     return tools or None

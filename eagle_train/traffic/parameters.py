@@ -29,6 +29,12 @@ _NAMES = {
 _THOUSANDS = re.compile(r"\d+\.\d{3}")
 """As in "2.000", which is 2 or 2000."""
 _UNSET = ("", "none", "null", "nan")
+_OFF = ("", "null", "nan", "false", "0")
+_PASSED_ON = "bad_words", "ignore_eos", "logit_bias", "min_tokens", "stop_token_ids"
+_FORMATS = "response_format", "text", "output_config", "output_format"
+_STRUCTURES = "json", "regex", "choice", "grammar"
+_CONSTRAINTS = {"tool_choice", "function_call", "structured_outputs", *_PASSED_ON, *_FORMATS}
+_CONSTRAINTS |= {f"guided_{name}" for name in _STRUCTURES}
 
 
 def _number(name: str, value: Any) -> float | None:
@@ -47,8 +53,8 @@ def _number(name: str, value: Any) -> float | None:
             )
         except ValueError:
             raise Unusable("bad_sampling") from None
-    # pandas writes NaN for an empty cell, and Langfuse an infinite limit for an unset one.
-    if value != value or (name == "max_tokens" and value == math.inf):
+    # pandas writes NaN for an empty cell, and tracers -1 or infinity for a limit that was not set.
+    if value != value or (name == "max_tokens" and value in (-1, math.inf)):
         return None
     if type(value) not in (int, float) or not in_range(value) or kind(value) != value:
         raise Unusable("bad_sampling")
@@ -76,7 +82,7 @@ def read_sampling(body: JsonObject) -> dict[str, Any]:
 
 def read_template_kwargs(body: JsonObject) -> dict[str, Any]:
     kwargs: dict[str, Any] = {}
-    reasoning, thinking = body.get("reasoning"), body.get("thinking")
+    reasoning, thinking = nested_or_text(body.get("reasoning")), nested_or_text(body.get("thinking"))
     effort = reasoning.get("effort") if isinstance(reasoning, dict) else body.get("reasoning_effort")
     if effort and isinstance(effort, str):
         kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -86,3 +92,48 @@ def read_template_kwargs(body: JsonObject) -> dict[str, Any]:
         kwargs["enable_thinking"] = body["enable_thinking"]
     kwargs |= (nested(body.get("chat_template_kwargs")) or {}).items()
     return dict(sorted(kwargs.items()))
+
+
+def is_on(value: Any) -> bool:
+    return value is True or (isinstance(value, str) and value.strip().lower() == "true")
+
+
+def _tool_choice(choice: Any) -> Any:
+    if isinstance(choice, dict):
+        if name := (choice.get("function") or choice).get("name") or choice.get("toolName"):
+            return {"type": "function", "function": {"name": name}}
+        choice = choice.get("type") if choice.get("type") != "allowed_tools" else choice
+    return (
+        choice
+        if isinstance(choice, dict)
+        else {"any": "required", "required": "required", "none": "none"}.get(choice)
+    )
+
+
+def _response_format(given: Any) -> JsonObject | None:
+    """Chat Completions nests the schema; the other APIs do not. vLLM logs it under another name."""
+    given = given.get("format", given) if isinstance(given, dict) else None
+    if not isinstance(given, dict) or not str(given.get("type")).startswith(("json", "structural_tag")):
+        return None
+    spec = given.get("json_schema") or given
+    if schema := spec.get("schema") or spec.get("json_schema"):
+        return {"type": "json_schema", "json_schema": {"name": spec.get("name") or "reply", "schema": schema}}
+    return given if given["type"] == "structural_tag" else {"type": "json_object"}
+
+
+def read_constraints(body: JsonObject, has_tools: bool) -> JsonObject:
+    """What restricts the reply's tokens, beside its sampling and its stop strings."""
+    if not (names := _CONSTRAINTS & body.keys()):
+        return {}
+    given = {name: nested_or_text(body[name]) for name in names if str(body[name]).lower() not in _OFF}
+    structure = {name: given.get(f"guided_{name}") for name in _STRUCTURES} | (
+        given.get("structured_outputs") or {}
+    )
+    found = {name: given.get(name) for name in _PASSED_ON} | {
+        "tool_choice": has_tools and _tool_choice(given.get("tool_choice") or given.get("function_call")),
+        "response_format": next(filter(None, (_response_format(given.get(name)) for name in _FORMATS)), None),
+        "structured_outputs": {
+            name: value for name, value in sorted(structure.items()) if value and name[0] != "_"
+        },
+    }
+    return {name: value for name, value in found.items() if value}

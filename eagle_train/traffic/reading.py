@@ -1,5 +1,6 @@
 """Pass each row of each file to the reader of its format, and spool what comes back."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,19 +11,25 @@ from typing import Any
 from eagle_train.errors import InputError
 from eagle_train.progress import SECONDS_BETWEEN_LINES, log
 from eagle_train.recipe.traffic import TrafficSettings
-from eagle_train.traffic.containers import read_rows
-from eagle_train.traffic.containers.paths import expand
+from eagle_train.traffic.containers import IS_LOG, read_rows
+from eagle_train.traffic.containers.envelopes import LOGGED, frame_rows, page_rows
+from eagle_train.traffic.containers.json_text import LOG_LINE, PADDING, line_values
+from eagle_train.traffic.containers.paths import expand, is_read
 from eagle_train.traffic.entry import Entry, File, Place, Row
 from eagle_train.traffic.formats import READERS
-from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, reason_for
+from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.formats.mapped import Mapped
 from eagle_train.traffic.index import Index, Indexer
 from eagle_train.traffic.messages import pair_calls
 from eagle_train.traffic.parameters import read_sampling
 from eagle_train.traffic.redact import redact
-from eagle_train.traffic.skips import PLACES_KEPT, Skips, Unusable
+from eagle_train.traffic.skips import ROW_FAULTS, Skips, Unusable, reason_for
 from eagle_train.traffic.spool import Shelf, Spool
 from eagle_train.traffic.values import field_name, with_field_names
+
+_SPEAKERS = {"role", "from", "lc"}
+_ENGINE = re.compile(r"\((?:APIServer|EngineCore|Worker)|\d\d \[[\w/.]+\.py:\d+\] |obj=")
+"""vLLM and SGLang print JSON that is no request, and requests that their readers take from other lines."""
 
 
 class Reading:
@@ -36,6 +43,10 @@ class Reading:
         self._indexer = Indexer(settings.keep_replies)
         self._shelves = ExitStack()
         self._readers = [Mapped(self, settings.fields), *(reader(self) for reader in READERS)]
+        self._choosy = [reader for reader in self._readers if type(reader).wants is not Reader.wants]
+        self._line_readers = [reader for reader in self._readers if reader.reads_lines]
+        self._strays, self._is_log = Skips(), False
+        """The file's lines of plain text: chatter if it turns out to be a program's log, and else faults."""
         self._reader_for = lru_cache(maxsize=4096)(self._detect)
 
     def add(self, entry: Entry, place: Place, format_name: str) -> None:
@@ -63,56 +74,80 @@ class Reading:
         fields = frozenset(map(field_name, names))
         return next((reader for reader in self._readers if reader.claims(fields)), None)
 
-    def _row(self, row: Row, place: Place) -> None:
-        if reader := self._reader_for(tuple(row)):
-            reader.read(with_field_names(row), place)
-            return
-        # An export or a page of an API's results, such as {"data": [...], "meta": {...}}.
-        lists = [value for value in row.values() if isinstance(value, list) and value]
-        if len(lists) != 1 or not isinstance(lists[0][0], dict) or not self._detect(list(lists[0][0])):
-            raise Unusable("unknown_format")
-        self._value(lists[0], place)
+    def _is_row(self, names: Sequence[str]) -> bool:
+        return self._detect(names) is not None
 
-    def _value(self, value: Any, place: Place) -> None:
+    def _row(self, logged: Row, place: Place) -> None:
+        rows = frame_rows(logged)
+        if rows is None:
+            row = with_field_names(logged)
+            if reader := next(
+                (each for each in self._choosy if each.wants(row)), self._reader_for(tuple(logged))
+            ):
+                reader.read(row, place)
+                return
+            rows = page_rows(logged, lambda names: self._is_row(names) or "message" in names)
+        if rows is not None:
+            for each in rows:
+                self._value(each, place)
+        elif inner := next((row[name] for name in LOGGED if isinstance(row.get(name), str | dict)), None):
+            self.take(inner, place)
+        else:
+            raise Unusable("unknown_format")
+
+    def take(self, value: Any, place: Place) -> None:
+        """What a logger's record holds."""
+        count = self.formats.total()
+        for line in value.split("\n") if isinstance(value, str) and value[:1] != "{" else [value]:
+            for each in line_values(line.strip(PADDING)) if isinstance(line, str) else [line]:
+                self._value(each, place, "unknown_format")
+        self._is_log |= self.formats.total() > count
+
+    def _line(self, line: str, place: Place, reason: str) -> None:
+        if any(reader.read_line(line, place) for reader in self._line_readers):
+            self._is_log = True
+        elif not LOG_LINE.match(line):
+            # In a log, too, the end of a JSON row is the trace of a request.
+            (self.skips if line.endswith("}") and '":' in line else self._strays).add(reason, place)
+        elif (at := line.find('{"')) >= 0 and not _ENGINE.search(line, 0, at):
+            self.take(line[at:], place)
+        else:
+            self._strays.add(reason, place)
+
+    def _value(self, value: Any, place: Place, stray: str = "malformed") -> None:
         try:
             if isinstance(value, dict):
                 self._row(value, place)
+            elif isinstance(value, str):
+                self._line(value, place, stray)
             elif isinstance(value, Unusable):
                 self.skip(value.reason, place)
-            elif not isinstance(value, list):
+            elif not isinstance(value, list) or (value and not isinstance(value[0], dict | list)):
                 self.skip("unknown_format", place)
-            elif (
-                value and isinstance(value[0], dict) and {"role", "from"} & with_field_names(value[0]).keys()
-            ):
+            elif value and isinstance(value[0], dict) and _SPEAKERS & with_field_names(value[0]).keys():
                 self._row({"messages": value}, place)
             else:
                 for element in value:
-                    self._value(element, place)
+                    self._value(Unusable("unknown_format") if isinstance(element, str) else element, place)
         except ROW_FAULTS as fault:
             self.skip(reason_for(fault), place)
 
     def _file(self, file: File) -> None:
-        """Lines of plain text are a server's chatter in a server's log, and faults anywhere else."""
-        strays: list[int] = []
-        stray_count = 0
-        is_log = False
-        for line, value in read_rows(file, lambda names: self._detect(names) is not None):
-            if not isinstance(value, str):
-                self._value(value, Place(file, line))
-            elif any(
-                reader.read_line(value, Place(file, line)) for reader in self._readers if reader.reads_lines
-            ):
-                is_log = True
+        self._strays, self._is_log = Skips(), False
+        for line, value in read_rows(file, self._is_row):
+            if value is IS_LOG:
+                self._is_log = True
             else:
-                stray_count += 1
-                if len(strays) < PLACES_KEPT:
-                    strays.append(line)
-        for stray in range(0 if is_log else stray_count):
-            self.skip("malformed", Place(file, strays[min(stray, len(strays) - 1)]))
+                self._value(value, Place(file, line))
+        if not self._is_log:
+            self.skips.extend(self._strays)
 
     def read(self, paths: Sequence[str]) -> Index:
         with self._shelves:
             for file in expand(paths):
+                if not is_read(file):
+                    self.skip("other_file", Place(file, 1))
+                    continue
                 self.files += 1
                 try:
                     self._file(file)

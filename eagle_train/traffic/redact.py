@@ -78,7 +78,11 @@ def _redacted(value: Any, name: str = "") -> Any:
 def redact(entry: Entry) -> None:
     if isinstance(entry.rendered, list):
         raise Unusable("token_ids_only")
-    for name in ("messages", "tools", "template_kwargs", "rendered", "rendered_reply"):
-        setattr(entry, name, _redacted(getattr(entry, name)))
+    for name in ("messages", "tail", "tools", "template_kwargs", "options", "rendered", "rendered_reply"):
+        if (redacted := _redacted(getattr(entry, name))) != getattr(entry, name):
+            setattr(entry, name, redacted)
+            entry.seen = None
+    if isinstance(entry.seen, list):  # Ids are text, and a template may add to what was redacted.
+        entry.seen = len(entry.seen)
     if "stop" in entry.sampling:
         entry.sampling = {**entry.sampling, "stop": _redacted(entry.sampling["stop"])}

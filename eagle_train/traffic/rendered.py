@@ -132,3 +132,14 @@ def from_text(text: str, reply: str | None = None) -> Entry:
     if not reply and (last := _unclosed(text[start:])) != text[start:]:
         return from_rendered(text[:start], last)
     return from_rendered(text, reply)
+
+
+def overlap(entry: Entry, prompt: str) -> int:
+    """How much of the entry's text a rendered prompt shows, or 0 if it lacks a message of the user's."""
+    count = 0
+    for message in reversed(entry.messages):
+        shown = message["content"].strip() in prompt
+        if not shown and message["role"] == "user":
+            return 0
+        count += shown + len(message["content"]) * shown
+    return count

@@ -1,13 +1,11 @@
 """Threads as OpenAI chat rows, and back. Reading the rows again gives the same requests."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from eagle_train.records import Message
-from eagle_train.traffic.bodies import from_body, with_settings
 from eagle_train.traffic.entry import Entry, JsonObject, Row
-from eagle_train.traffic.rendered import from_rendered
 from eagle_train.traffic.values import nested
 
 EARLIER = "earlier_requests"
@@ -23,17 +21,19 @@ def _as_sent(message: Message) -> Message:
 
 
 def _row(entry: Entry) -> Row:
-    messages = [_as_sent(message) if "tool_calls" in message else message for message in entry.messages]
+    messages = [*entry.messages, entry.tail] if entry.tail else entry.messages
+    messages = [_as_sent(message) if "tool_calls" in message else message for message in messages]
     for position in entry.context_only:
         if position < len(messages):
             messages[position] = {**messages[position], "weight": 0}
-    row: Row = {"messages": messages, **entry.sampling}
+    row: Row = {"messages": messages, **entry.sampling, **entry.options}
     for name, value in (
         ("tools", entry.tools),
         ("chat_template_kwargs", entry.template_kwargs),
         ("model", entry.model),
         ("rendered_prompt", entry.rendered),
         ("rendered_reply", entry.rendered_reply),
+        ("prompt_token_ids" if isinstance(entry.seen, list) else "prompt_tokens", entry.seen),
     ):
         if value:
             row[name] = value
@@ -42,6 +42,8 @@ def _row(entry: Entry) -> Row:
 
 def _difference(row: Row, last: Row) -> JsonObject:
     """`row` as changes to `last`. A number in place of messages stands for that many of `last`'s."""
+    if "prompt_token_ids" in row:  # Each turn's ids would make the row grow with the square of its length.
+        row["prompt_tokens"] = len(row.pop("prompt_token_ids"))
     changes: JsonObject = {name: row.get(name) for name in last | row if row.get(name) != last.get(name)}
     messages = row["messages"]
     if messages == last["messages"][: len(messages)]:
@@ -61,6 +63,7 @@ def _is_implied(entry: Entry, last: Entry) -> bool:
         and entry.tools == last.tools
         and entry.template_kwargs == last.template_kwargs
         and entry.model == last.model
+        and not (entry.options or entry.seen)
     )
 
 
@@ -76,19 +79,12 @@ def to_row(name: str, last: Entry, earlier: list[Entry], *, branched: bool) -> R
     return names | row | {EARLIER: [_difference(_row(entry), row) for entry in earlier]}
 
 
-def _entry(row: Row, response: Any) -> Entry:
-    if row.get("rendered_prompt"):
-        return with_settings(from_rendered(row["rendered_prompt"], row.get("rendered_reply")), row)
-    return from_body(row, response)
-
-
-def from_row(row: Row, response: Any = None) -> list[Entry]:
-    entries = []
+def bodies_of(row: Row) -> Iterator[Row]:
+    """The row's earlier requests, and then the row."""
     for change in nested(row.get(EARLIER)) or ():
         earlier = row | change
         if isinstance(change["messages"], int):
             earlier["messages"] = nested(row["messages"])[: change["messages"]]
             earlier["messages"] += [change["then"]] if change.get("then") else []
-        entries.append(_entry(earlier, None))
-    entries.append(_entry(row, response))
-    return entries
+        yield earlier
+    yield row

@@ -57,9 +57,12 @@ class Shelf:
         self._database.execute("DELETE FROM shelf WHERE key = ?", (key,))
         return values
 
-    def items(self) -> Iterator[tuple[str, Any]]:
-        for key, value in self._database.execute("SELECT key, value FROM shelf ORDER BY rowid"):
-            yield key, pickle.loads(value)
+    def groups(self, *, take: bool = False) -> Iterator[tuple[str, list[Any]]]:
+        """Each key with its values, in the order in which they first came. `take` leaves the shelf empty."""
+        for (key,) in self._database.execute("SELECT key FROM shelf GROUP BY key ORDER BY MIN(rowid)"):
+            yield key, self.get(key)
+        if take:
+            self._database.execute("DELETE FROM shelf")
 
     def close(self) -> None:
         self._database.close()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle_train.traffic.fold import Folded
-from eagle_train.traffic.index import Index
+from eagle_train.traffic.index import CONSTRAINED, SAMPLED, SEEN, THINKING, TOOLS, Index
 from eagle_train.traffic.select import Selection
 from eagle_train.traffic.split import SPLITS, UNUSED
 
@@ -27,8 +27,13 @@ def summarise(index: Index, folded: Folded, selection: Selection) -> dict[str, A
     source = sources[index.entries["file"][folded.lead]]
     conversations = np.bincount(source[used], minlength=len(names))
     requests = np.bincount(source, turns, minlength=len(names))
+    entry = index.entry[selection.turns]
+    traits, is_logged = index.entries["traits"][entry], index.last[entry] == selection.turns
+    having = {"tools": traits & TOOLS, "thinking": traits & THINKING, "sampling": traits & SAMPLED}
+    having |= {"constraints": traits[is_logged] & CONSTRAINED, "token_counts": traits[is_logged] & SEEN}
     return {
         **size(used),
+        "requests_with": {name: int(np.count_nonzero(marks)) for name, marks in having.items()},
         "conversations_found": len(used),
         "splits": {name: size(selection.split == number) for number, name in enumerate(SPLITS)},
         "sources": {

@@ -14,11 +14,11 @@ from eagle_train.errors import EagleTrainError, InputError, first_line
 from eagle_train.files import digest
 from eagle_train.progress import log
 from eagle_train.recipe.traffic import TrafficSettings
-from eagle_train.records import Request, Sampling
+from eagle_train.records import PROMPT_SWITCHES, Request, Sampling
 from eagle_train.traffic.arrays import copies
 from eagle_train.traffic.entry import Entry, Row
 from eagle_train.traffic.fold import fold
-from eagle_train.traffic.index import Index, kept_reply, rendered_prompt
+from eagle_train.traffic.index import SEEN, Index, kept_reply, rendered_prompt
 from eagle_train.traffic.messages import as_keyed
 from eagle_train.traffic.reading import Reading
 from eagle_train.traffic.redact import redact_text
@@ -45,9 +45,11 @@ class Traffic:
         self._selection = select(index, folded, settings, hold_out=hold_out)
         session, row_id = index.entries["session"][folded.lead], index.entries["row_id"][folded.lead]
         self._shares_id = (session == 0) & (copies(np.where(session > 0, session, row_id)) > 1)
+        used = int(np.count_nonzero(folded.thread >= 0))
         self.summary: dict[str, Any] = {
             **summarise(index, folded, self._selection),
             "files": reading.files,
+            "rows": {"found": used + reading.skips.counts.total(), "used": used},
             "formats": dict(reading.formats.most_common()),
             "skipped": dict(reading.skips.counts.most_common()),
             "skipped_rows": reading.skips.details(),
@@ -68,6 +70,7 @@ class Traffic:
         file = int(index.entries["file"][number])
         fields |= {
             "sampling": sampling,
+            "model": entry.model,
             "source": index.files[file].source,
             "weight": float(self._weights[file]),
         }
@@ -77,17 +80,28 @@ class Traffic:
         for turn in turns:
             end, last = int(index.end[turn]), bool(turn == index.last[number])
             reply = kept_reply(entry, end, last, self._settings.keep_replies)
+            options, tail = entry.options_at(last), [entry.tail] if last and entry.tail else []
+            switches = {name: value for name, value in options.items() if name in PROMPT_SWITCHES}
+            form: dict[str, Any] = {
+                "constraints": {name: value for name, value in options.items() if name not in switches},
+                "logged_prompt": entry.seen if last else None,
+            }
             if entry.rendered is None:
-                prompt: Any = [template, digests[:end]]
-                form: dict[str, Any] = {
-                    "messages": entry.messages[:end],
-                    "tools": entry.tools,
-                    "template_kwargs": entry.template_kwargs,
-                }
+                prompt: Any = [template, digests[:end] + list(map(digest, tail))]
+                form |= {"messages": entry.messages[:end] + tail, "tools": entry.tools}
+                switches = entry.template_kwargs | switches
             else:
-                prompt = rendered_prompt(entry, end, last)
-                form = {"rendered": prompt}
-            yield Request(digest([prompt, entry.sampling, reply]), logged_reply=reply, **(fields | form))
+                prompt = form["rendered"] = rendered_prompt(entry, end, last)
+            key = digest([prompt, entry.sampling, reply, *filter(None, [options])])
+            yield Request(key, logged_reply=reply, template_kwargs=switches, **(fields | form))
+
+    def with_logged_prompts(self) -> Iterator[Request]:
+        """The requests whose prompt's ids or count are in the log, in a random order."""
+        index, turns = self._index, self._selection.turns
+        entries = index.entry[turns]
+        turns = turns[(index.entries["traits"][entries] & SEEN > 0) & (index.last[entries] == turns)]
+        for turn in map(int, turns[np.argsort(index.request[turns])]):
+            yield from self._requests(index.entry.item(turn), [turn], conversation="")
 
     def requests(self) -> Iterator[Request]:
         """Each request once, in the same order at every call, with a conversation's turns together."""

@@ -5,18 +5,20 @@ import json
 import re
 import warnings
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import orjson
 
 from eagle_train.traffic.entry import JsonObject
-from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, MAX_ROW_SYMBOLS, Unusable
 
 UNDECODABLE = "\udcff"
 """Stands for bytes that were not valid in the file's encoding."""
-MAX_LITERAL_CHARACTERS = 4 * 2**20
-"""Python's parser needs hundreds of bytes for each element of a list."""
+MAX_LITERAL_SYMBOLS = 600_000
+"""Python's parser needs hundreds of bytes for each."""
 
+_SYMBOL = re.compile(r"""(?<!\w)(?:"(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?)|\w+|\S""")
 _LONG_INTEGER = re.compile(r"\d{19}")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\s-]+")
 
@@ -32,9 +34,20 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, int | float) else None
 
 
+def is_too_long(text: str, most: int = MAX_ROW_SYMBOLS) -> bool:
+    """Whether parsing it would take too much memory."""
+    if len(text) <= most:
+        return False
+    return is_too_wide(text) or next(islice(_SYMBOL.finditer(text), most, None), None) is not None
+
+
+def is_too_wide(text: str) -> bool:
+    return len(text) > MAX_ROW_CHARACTERS // (1 if text.isascii() else 3)
+
+
 def syntax_tree(text: str) -> ast.expr:
-    if len(text) > MAX_LITERAL_CHARACTERS:
-        raise Unusable("malformed")
+    if is_too_long(text, MAX_LITERAL_SYMBOLS):
+        raise Unusable("too_long")
     try:
         with warnings.catch_warnings(action="ignore"):  # They would quote the text.
             return ast.parse(text.strip(), mode="eval").body
@@ -77,6 +90,8 @@ def _lenient(text: str) -> Any:
 
 def parse(text: str) -> Any:
     """JSON, with what Python writes in its place: NaN, lone surrogates, or a repr."""
+    if is_too_long(text):
+        raise Unusable("too_long")
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -85,7 +100,7 @@ def parse(text: str) -> Any:
 
 def parse_exactly(text: str) -> Any:
     """As `parse`, which is faster but rounds integers of more than 64 bits."""
-    return _lenient(text) if _LONG_INTEGER.search(text) else parse(text)
+    return _lenient(text) if _LONG_INTEGER.search(text) and not is_too_long(text) else parse(text)
 
 
 def nested(value: Any) -> Any:
@@ -100,7 +115,9 @@ def nested_or_text(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
             parsed = parse(value)
-        except Unusable:
+        except Unusable as fault:
+            if fault.reason == "too_long":
+                raise
             return value
         return parsed if isinstance(parsed, list | dict) else value
     return value

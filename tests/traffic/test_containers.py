@@ -18,7 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle_train.errors import InputError
-from eagle_train.traffic.containers import json_text, streams
+from eagle_train.traffic import values
+from eagle_train.traffic.containers import streams
 
 TEXTS = [['Où, "là"; 你好\n\u2028😀', "oui"], ["two"]]
 ROWS = [
@@ -140,7 +141,7 @@ def test_damage_costs_only_its_own_rows(load, source, lines):
 
 
 def test_a_row_past_the_size_limit_is_skipped(load, chat, monkeypatch):
-    for module in (streams, json_text):
+    for module in (streams, values):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 2**20)
     huge = chat("x" * 5 * 2**20)
     found = load([ROWS[0], huge, ROWS[1]])
@@ -187,7 +188,7 @@ def test_a_decompression_bomb_is_refused(load):
         (b"PK\x03\x04....", ".xlsx", "workbook"),
         (b"\x7fELF\x02\x01\x01\0\0\0", "", "not a text"),
         (b"PAR1 cut short", ".parquet", "damaged"),
-        ("just words\n", ".txt", r"0\.txt:1: not valid JSON"),
+        ("just words\n", ".log", r"0\.log:1: not valid JSON"),
         (Path("/no/such/*.jsonl"), "", "No file matches"),
     ],
 )
@@ -220,7 +221,7 @@ def test_folders_and_globs(load, chat, tmp_path):
     (tmp_path / "z.csv").write_text("a,b\n")
     found = load(tmp_path, tmp_path / "day9.jsonl")
     assert found.prompts == [["day9.jsonl"], ["day10.jsonl"], ["deep/x.log.1"]]
-    assert found.skipped == {"unreadable_file": 1}
+    assert found.skipped == {"unreadable_file": 1, "other_file": 1}
     assert load(tmp_path / "**/day1*").prompts == [["day10.jsonl"]]
 
 

@@ -10,6 +10,7 @@ from eagle_train.records import Finding, Message, Request, common_prefix
 from eagle_train.target.tokenizer import TemplateError
 from eagle_train.teacher.jobs import Renderer
 from eagle_train.teacher.served.http import Fault
+from eagle_train.traffic.rendered import is_rendered
 
 ASK: list[Message] = [{"role": "user", "content": "Hello"}]
 ANSWERED: list[Message] = [*ASK, {"role": "assistant", "content": "Hi"}]
@@ -35,6 +36,10 @@ def compare(
         yield Finding("template_mismatch", "error", message, f"{fix} {RETRAIN}")
 
 
+def _is_plain(request: Request) -> bool:
+    return "add_special_tokens" in request.template_kwargs and not is_rendered(str(request.rendered))
+
+
 def check_turns(renderer: Renderer, requests: Sequence[Request]) -> Iterator[Finding]:
     """That the template ends a reply as the target does, and that logged prompts end as the template's do."""
     with suppress(TemplateError, Fault):
@@ -48,7 +53,8 @@ def check_turns(renderer: Renderer, requests: Sequence[Request]) -> Iterator[Fin
             yield Finding(
                 "template_mismatch", "error", message, "It is another model's template: use the target's own."
             )
-        logged = [r.rendered for r in requests if r.rendered is not None]
+        # A Completions prompt need not be a chat at all.
+        logged = [r.rendered for r in requests if r.rendered is not None and not _is_plain(r)]
         # Switches change what follows the role's first tokens.
         opening = prompt[common_prefix(torch.tensor(prompt), torch.tensor(bare)) :][:1]
         tails = ((renderer.encode(text[-400:]) if isinstance(text, str) else text)[-32:] for text in logged)

@@ -1,12 +1,13 @@
 """Token ids in, token ids out. The completions endpoint leaves thinking and tool calls as they were generated."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from eagle_train.records import Sample, TopLogprobs
 from eagle_train.teacher.jobs import Job
-from eagle_train.teacher.served.http import Fault, Server
+from eagle_train.teacher.served.http import Fault, Refused, Server
 from eagle_train.teacher.served.states import discard, states_path
 
 NEUTRAL = {
@@ -50,7 +51,11 @@ def _top(positions: list[dict[str, float]], count: int) -> TopLogprobs:
 def _sample(job: Job, choice: dict[str, Any], top: int) -> Sample:
     reply = choice["token_ids"]
     positions = choice["logprobs"]["top_logprobs"] if top else reply
-    if choice["finish_reason"] not in ("stop", "length") or not reply or len(positions) != len(reply):
+    if (
+        choice["finish_reason"] not in ("stop", "length", "tool_calls")
+        or not reply
+        or len(positions) != len(reply)
+    ):
         raise ValueError
     if not all(type(token) is int and token >= 0 for token in reply):
         raise ValueError
@@ -81,6 +86,19 @@ def _answer(server: Server, body: dict[str, Any]) -> dict[str, Any]:
     raise Fault("the server's replies keep running past their stop strings")
 
 
+def _constrained(server: Server, job: Job, body: dict[str, Any]) -> dict[str, Any] | None:
+    """None if the server cannot apply the job's constraints, as one without a tool parser cannot force a call."""
+    with suppress(Refused):
+        if job.chat is None:
+            return _answer(server, body | job.constraints)
+        asked = {name: value for name, value in body.items() if name != "prompt"}
+        answer = server.json("/v1/chat/completions", job.chat | asked | job.constraints)
+        if answer.get("prompt_token_ids") == job.prompt:
+            return answer
+        discard(states_path(answer, server.states_folder))
+    return None
+
+
 def complete(
     server: Server, job: Job, *, top: int = 0, with_states: bool = False, skip: int = 0, **extra: Any
 ) -> Completion:
@@ -90,14 +108,19 @@ def complete(
     body |= {"prompt": job.prompt, "max_tokens": job.max_tokens, "return_token_ids": True}
     if job.sampling.temperature:
         body["seed"] = job.seed
-    if top:
-        body |= {"logprobs": top, "return_tokens_as_token_ids": True}
     if with_states or skip:
         body["kv_transfer_params"] = {"include_output_tokens": with_states, "skip_tokens": skip}
-    answer = _answer(server, body)
+    # Under a grammar, vLLM's log-probabilities are of the allowed tokens alone, and would give a wrong normaliser.
+    if answer := _constrained(server, job, body) if job.constraints else None:
+        top, unconstrained = 0, False
+    else:
+        body |= {"logprobs": top, "return_tokens_as_token_ids": True} if top else {}
+        answer, unconstrained = _answer(server, body), bool(job.constraints)
     states = states_path(answer, server.states_folder)
     try:
-        return Completion(_sample(job, answer["choices"][0], top), states)
+        return Completion(
+            replace(_sample(job, answer["choices"][0], top), unconstrained=unconstrained), states
+        )
     except MALFORMED:
         discard(states)
         raise Fault(INCOMPLETE) from None

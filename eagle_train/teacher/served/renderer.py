@@ -10,26 +10,12 @@ from typing import Any
 from eagle_train.progress import log
 from eagle_train.records import Message
 from eagle_train.target.spec import TargetSpec
+from eagle_train.teacher.chat_body import chat_body
 from eagle_train.teacher.served.http import Fault, Refused, Server
 from eagle_train.teacher.served.states import discard, states_path
 
 FIRST_COMPARED, THEN_EVERY = 2, 200
 """Of each kind of request, these are also sent to the chat endpoint, which costs a prefill."""
-EFFORTS = "low", "medium", "high"
-"""All that vLLM takes for gpt-oss."""
-
-
-def _as_sent(message: Message) -> Message:
-    sent = dict(message)
-    if "reasoning_content" in message:
-        sent["reasoning"] = message["reasoning_content"]
-    if "tool_calls" in message:
-        functions = (call["function"] for call in message["tool_calls"])
-        encoded = (f | {"arguments": json.dumps(f["arguments"], ensure_ascii=False)} for f in functions)
-        sent["tool_calls"] = [
-            call | {"function": f} for call, f in zip(message["tool_calls"], encoded, strict=True)
-        ]
-    return sent
 
 
 def _ids(answer: dict[str, Any], key: str) -> list[int]:
@@ -47,13 +33,13 @@ class ServerRenderer:
     ) -> None:
         """`room` holds room for the states that an extraction server writes for a prompt of so many tokens."""
         self.server, self.stop_ids, self.room = server, frozenset(target.stop_ids), room
-        self._harmony = target.model_type == "gpt_oss"
+        self._target = target
         self._lock = threading.Lock()
         self._agreed: Counter[str] = Counter()
         self._disagreed: set[str] = set()
 
-    def encode(self, text: str) -> list[int]:
-        return _ids(self.server.json("/tokenize", {"prompt": text, "add_special_tokens": False}), "tokens")
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        return _ids(self.server.json("/tokenize", {"prompt": text, "add_special_tokens": special}), "tokens")
 
     def chat(
         self,
@@ -63,17 +49,13 @@ class ServerRenderer:
         *,
         prompt: bool = True,
     ) -> list[int]:
-        body: dict[str, Any] = {
-            "messages": [_as_sent(message) for message in messages],
-            "add_generation_prompt": prompt,
-        }
-        body |= ({"tools": tools} if tools else {}) | ({"chat_template_kwargs": switches} if switches else {})
-        # gpt-oss has no template in vLLM, and reads it only here. Other targets would also start to think.
-        if self._harmony and switches.get("reasoning_effort") in EFFORTS:
-            body["reasoning_effort"] = switches["reasoning_effort"]
+        body = chat_body(self._target, messages, tools, switches)
         if not prompt:
-            return _ids(self.server.json("/tokenize", body), "tokens")
-        kind = repr([bool(tools), switches, sorted({(m["role"], key) for m in messages for key in m})])
+            return _ids(self.server.json("/tokenize", body | {"add_generation_prompt": False}), "tokens")
+        shown = {
+            name: type(value) if isinstance(value, dict | list) else value for name, value in switches.items()
+        }
+        kind = repr([bool(tools), shown, sorted({(m["role"], key) for m in messages for key in m})])
         try:
             tokenized = _ids(self.server.json("/tokenize", body), "tokens")
         except Refused:

@@ -1,15 +1,58 @@
 """From a file to its rows, whatever holds them. The content decides; the name is only a hint."""
 
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TextIO
 
 from eagle_train.errors import InputError
-from eagle_train.traffic.containers import arrow, json_text, table
-from eagle_train.traffic.containers.paths import HUB
-from eagle_train.traffic.containers.streams import decode, open_bytes
+from eagle_train.traffic.containers import arrow, json_text, table, wrappers
+from eagle_train.traffic.containers.paths import HUB, LOG_NAME
+from eagle_train.traffic.containers.streams import decode, lines, most_lines, open_bytes
 from eagle_train.traffic.entry import File
 from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.values import UNDECODABLE
+
+IS_LOG = object()
+"""Comes in place of a row, to say that the file is a program's output, where not every line is a request."""
+_MOST_WRAPPERS = 3
+_NOT_PROSE = re.compile(rf"""\s*(?:[{{\[]\s*(?:["'{{\[]|$)|"\w+": )|{json_text.LOG_LINE.pattern}""")
+
+
+def _prompts(text: TextIO) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines(text), 1):
+        if isinstance(line, Unusable):
+            yield number, line
+        elif prompt := line.strip(json_text.PADDING):
+            yield number, Unusable("not_utf8") if UNDECODABLE in prompt else {"prompt": prompt}
+
+
+def _text_rows(file: File, data: Any, is_header: table.IsHeader) -> Iterator[tuple[int, Any]]:
+    kind = (match[1] or "").lower() if (match := LOG_NAME.search(file.name)) else ""
+    # A folder's README or LICENSE is no list of prompts.
+    may_be_prose = kind == "txt" or (not kind and not file.in_folder)
+    named_table = not {".csv", ".tsv"}.isdisjoint(PurePath(file.name.lower()).suffixes)
+    for layer in range(_MOST_WRAPPERS + 1):
+        text, preview = decode(file.name, data)
+        is_json = preview.lstrip().startswith(("{", "["))
+        if (named_table or not is_json) and (header := table.find_header(preview, is_header)):
+            yield from table.rows(text, header)
+            return
+        if layer == _MOST_WRAPPERS or not wrappers.is_wrapped(preview):
+            break
+        data, may_be_prose = wrappers.unwrap(text), False
+        yield 0, IS_LOG
+    if named_table and not is_json and preview.strip():
+        raise InputError(
+            f"{file.name} has no header row with a known column, such as messages or prompt",
+            "Add one, or name your columns under traffic.fields in the recipe.",
+        )
+    if json_text.is_document(preview):
+        yield from json_text.document_rows(text)
+    elif may_be_prose and not most_lines(preview, _NOT_PROSE.match, 0.1):
+        yield from _prompts(text)
+    else:
+        yield from json_text.line_rows(text)
 
 
 def read_rows(file: File, is_header: table.IsHeader) -> Iterator[tuple[int, Any]]:
@@ -21,22 +64,8 @@ def read_rows(file: File, is_header: table.IsHeader) -> Iterator[tuple[int, Any]
         if data.peek().startswith(arrow.MAGICS):
             yield from arrow.file_rows(file.name, data)
             return
-        text, preview = decode(file.name, data)
-        named_table = not {".csv", ".tsv"}.isdisjoint(PurePath(file.name.lower()).suffixes)
-        is_json = preview.lstrip().startswith(("{", "["))
-        if (named_table or not is_json) and (header := table.find_header(preview, is_header)):
-            rows = table.rows(text, header)
-        elif named_table and not is_json and preview.strip():
-            raise InputError(
-                f"{file.name} has no header row with a known column, such as messages or prompt",
-                "Add one, or name your columns under traffic.fields in the recipe.",
-            )
-        elif json_text.is_document(preview):
-            rows = json_text.document_rows(text)
-        else:
-            rows = json_text.line_rows(text)
         line = 0
-        for line, value in rows:
+        for line, value in _text_rows(file, data, is_header):
             yield line, value
         if data.raw.damaged:
             yield line + 1, Unusable("damaged_file")

@@ -14,7 +14,7 @@ from eagle_train.traffic.containers.streams import Content
 from eagle_train.traffic.skips import Unusable
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-_BATCH_ROWS = 128
+_BATCH_ROWS, _MOST_BYTES = 128, 8 * 2**20
 
 
 def _without_nulls(value: Any) -> Any:
@@ -28,14 +28,26 @@ def _without_nulls(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
+def _python_rows(part: Any) -> Iterator[Any]:
+    """Objects take many times the room of the columns, so large rows are converted one at a time."""
+    if part.nbytes <= _MOST_BYTES:
+        for row in part.to_pylist(maps_as_pydicts="strict"):
+            yield {name: _without_nulls(value) for name, value in row.items()}
+    elif part.num_rows == 1:
+        yield Unusable("too_long")
+    else:
+        for at in range(part.num_rows):
+            yield from _python_rows(part.slice(at, 1))
+
+
 def _rows(batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
     number = 0
     try:
         for batch in batches:
             for start in range(0, batch.num_rows, _BATCH_ROWS):
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
+                for row in _python_rows(batch.slice(start, _BATCH_ROWS)):
                     number += 1
-                    yield number, {name: _without_nulls(value) for name, value in row.items()}
+                    yield number, row
     except Exception:  # The libraries' errors may quote the data.
         yield number + 1, Unusable("damaged_file")
 
@@ -85,7 +97,7 @@ def hub_rows(name: str) -> Iterator[tuple[int, Any]]:
                 "Write it as hf:OWNER/NAME:CONFIG:SPLIT, and run `hf auth login` if it is private.",
             ) from None
         for number, row in _rows(dataset.with_format("arrow").iter(_BATCH_ROWS)):
-            if isinstance(row, Unusable):
+            if isinstance(row, Unusable) and row.reason == "damaged_file":
                 raise InputError(
                     f"The dataset {name} could not be read past row {number - 1}",
                     "Run the command again, or download its files and pass those.",

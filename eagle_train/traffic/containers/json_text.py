@@ -1,20 +1,25 @@
 """JSON Lines, server logs, and JSON documents of any size."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from eagle_train.traffic.containers.streams import lines
-from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
-from eagle_train.traffic.values import UNDECODABLE, parse, plain
+from eagle_train.traffic.containers.envelopes import as_row
+from eagle_train.traffic.containers.streams import lines, most_lines
+from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, MAX_ROW_SYMBOLS, Unusable
+from eagle_train.traffic.values import UNDECODABLE, is_too_long, parse, plain
 
-_PADDING = " \t\r\n\0\x1a\x1e\ufeff\xa0\u200b"
+PADDING = " \t\r\n\0\x1a\x1e\ufeff\xa0\u200b"
 _COMMENT = r"(?://|#)[^\n]*\n|```\w*+"
-_BETWEEN_ROWS = re.compile(rf"(?:[{_PADDING},]+|{_COMMENT})*+")
-_JSON_LIST = re.compile(r"""\[\s*(?:[\[\]{]|//|\Z)""")
+_BETWEEN_ROWS = re.compile(rf"(?:[{PADDING},]+|{_COMMENT})*+")
+_JSON_LIST = re.compile(r"""\[\s*(?:[\[\]{"']|//|\Z)""")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+LOG_LINE = re.compile(r"[^{]{0,100}?(?:\d\d:\d\d:\d\d|\b(?:DEBUG|INFO|WARN|WARNING|ERROR)\b)")
+"""A time or a level, near the start."""
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_COMMENTS = re.compile(rf"(?:[{_PADDING}]+|{_COMMENT})*+")
+_COMMENTS = re.compile(rf"(?:[{PADDING}]+|{_COMMENT})*+")
 _EXTRAS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|,(?=\s*+[\]}])')
 _BRACKETS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|([\[{])|([\]}])')
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -26,6 +31,8 @@ def is_document(preview: str) -> bool:
     first = first.rstrip()
     if _JSON_LIST.match(first) and not first.startswith("[[["):
         return not (newline and first.endswith("]") and rest.strip())
+    if _JSON_STRING.fullmatch(first):
+        return most_lines(preview, _JSON_STRING.fullmatch, 0.9)
     return first.startswith("{") and (first == "{" or (not first.endswith(("}", "},")) and _continues(rest)))
 
 
@@ -38,7 +45,7 @@ def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
     return match.end() if match else start
 
 
-def _line_values(line: str) -> Iterator[Any]:
+def _json_values(line: str) -> Iterator[Any]:
     """A line holds several objects where files without a last newline were joined."""
     try:
         yield parse(line)
@@ -55,16 +62,35 @@ def _line_values(line: str) -> Iterator[Any]:
             yield _repaired(line) if end == 0 and fault.reason == "malformed" else Unusable(fault.reason)
 
 
+def line_values(line: str) -> Iterator[Any]:
+    """The rows in a line, or else its text."""
+    if line.startswith("{") or _JSON_LIST.match(line):
+        yield from _json_values(line.removesuffix(","))
+    elif line and not line.startswith(("#", "//", "```")):
+        yield line
+
+
 def line_rows(text: TextIO) -> Iterator[tuple[int, Any]]:
+    """An object that a program printed with indents runs from a bare opening brace to a bare closing one."""
+    start, indented = 0, io.StringIO()
     for number, line in enumerate(lines(text), 1):
         if isinstance(line, Unusable):
             yield number, line
-        elif line := line.strip(_PADDING):
-            if line[0] == "{" or _JSON_LIST.match(line):
-                for value in _line_values(line.removesuffix(",")):
-                    yield number, value
-            elif not line.startswith(("#", "//", "```")):
-                yield number, line
+        elif start and (line[0] in " \t" or line.rstrip() == "}"):
+            if indented.tell() <= MAX_ROW_CHARACTERS:
+                indented.write(line)
+            if line[0] == "}":
+                yield start, _repaired("{" + indented.getvalue())
+                start = 0
+        elif (line := line.strip(PADDING)) == "{" or (line.endswith(" {") and LOG_LINE.match(line)):
+            if start:
+                yield start, Unusable("malformed")
+            start, indented = number, io.StringIO()
+        else:
+            for value in line_values(line):
+                yield number, value
+    if start:
+        yield start, Unusable("malformed")
 
 
 def _balanced_end(buffer: str, start: int) -> int | None:
@@ -91,11 +117,13 @@ def _next_row(buffer: str, start: int, final: bool) -> tuple[Any, int] | None:
     """The row at `start` and its end, or None if the buffer stops inside it."""
     try:
         value, end = _decode(buffer, start)
+        if end - start > MAX_ROW_SYMBOLS and is_too_long(buffer[start:end]):
+            return Unusable("too_long"), end
         if buffer.find(UNDECODABLE, start, end) >= 0:
             return Unusable("not_utf8"), end
         if _SURROGATE_ESCAPE.search(buffer, start, end):
             value = plain(value)
-        return (value if isinstance(value, dict | list) else Unusable("unknown_format")), end
+        return (as_row(value) if isinstance(value, dict | list | str) else Unusable("unknown_format")), end
     except json.JSONDecodeError as error:
         if not final and (error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16):
             return None
@@ -123,7 +151,7 @@ def document_rows(text: TextIO) -> Iterator[tuple[int, Any]]:
             value, at = found
             yield here, value
             line = here + buffer.count("\n", start, at)
-        elif len(buffer) - start > MAX_ROW_CHARACTERS:
+        elif is_too_long(buffer[start:]):
             yield here, Unusable("too_long_document")
             return
         elif final:
@@ -133,6 +161,6 @@ def document_rows(text: TextIO) -> Iterator[tuple[int, Any]]:
         else:
             # Keep the indent of a row that has begun.
             keep = max(at, buffer.rfind("\n", at, start))
-            more = text.read(max(2**20, len(buffer) - keep))
+            more = text.read(max(2**20, (len(buffer) - keep) // 4))
             line += buffer.count("\n", at, keep)
             buffer, at, final = buffer[keep:] + more, 0, not more

@@ -10,10 +10,15 @@ from eagle_train.traffic.entry import File
 
 STDIN = "-"
 HUB = "hf:"
-_LOG_NAME = re.compile(
-    r"\.(jsonl?|ndjson|traj|log|txt|out|csv|tsv|parquet|arrow)([.-][\d-]+)?(\.(gz|zstd?|bz2|xz))?\Z|\.(gz|zstd?)\Z",
+LOG_NAME = re.compile(
+    r"\.(jsonl?|ndjson|traj|log|txt|out|csv|tsv|parquet|arrow)([.-]\d[\w:.+-]*?)?(\.(gz|zstd?|bz2|xz))?\Z|\.(gz|zstd?)\Z",
     re.IGNORECASE,
 )
+
+
+def is_read(file: File) -> bool:
+    """Of the files in a folder, those without an extension are tried, and those with another are only counted."""
+    return not (file.in_folder and Path(file.name).suffix) or bool(LOG_NAME.search(file.name))
 
 
 def _natural(path: Path) -> list[list[str]]:
@@ -27,34 +32,28 @@ def _in_folder(folder: Path) -> list[Path]:
     return [
         path
         for path in folder.rglob("*")
-        if _LOG_NAME.search(path.name)
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and path.is_file()
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts) and path.is_file()
     ]
 
 
-def _names(argument: str) -> list[str]:
+def _files(argument: str) -> list[File]:
     if argument == STDIN or argument.startswith(HUB):
-        return [argument]
+        return [File(argument, argument)]
     path = Path(argument).expanduser()
     if not argument or not path.exists():
         matches = [Path(match) for match in glob.glob(str(path), recursive=True) if argument]  # noqa: PTH207
     elif path.is_dir():
         matches = [path]
     else:
-        return [argument]
+        return [File(argument, argument)]
     if not matches:
         raise InputError(
             f"No file matches the traffic path {argument!r}",
             "Check the path. A Hub dataset is written hf:OWNER/NAME.",
         )
-    files = {file for match in matches for file in (_in_folder(match) if match.is_dir() else [match])}
-    if not files:
-        raise InputError(
-            f"{argument} holds no .jsonl, .json, .log, .csv or .parquet file",
-            "Pass files with other names one by one, or as a glob.",
-        )
-    return [str(file) for file in sorted(files, key=_natural)]
+    files = {file: True for match in matches if match.is_dir() for file in _in_folder(match)}
+    files |= {match: False for match in matches if not match.is_dir()}
+    return [File(str(file), argument, files[file]) for file in sorted(files, key=_natural)]
 
 
 def expand(arguments: Sequence[str]) -> list[File]:
@@ -62,8 +61,9 @@ def expand(arguments: Sequence[str]) -> list[File]:
     files: dict[Path, File] = {}
     for argument in arguments:
         try:
-            for name in _names(argument):
-                files.setdefault(Path(name).expanduser().resolve(), File(name, argument))
+            for file in _files(argument):
+                if not is_read(files.setdefault(path := Path(file.name).expanduser().resolve(), file)):
+                    files[path] = file
         except (OSError, RuntimeError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "not a valid path"
             raise InputError(

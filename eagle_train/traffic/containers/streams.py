@@ -108,7 +108,7 @@ def open_bytes(name: str) -> Iterator["io.BufferedReader[Content]"]:
         yield io.BufferedReader(content, 4 * PREVIEW_CHARACTERS)
 
 
-def decode(name: str, data: "io.BufferedReader[Content]") -> tuple[TextIO, str]:
+def decode(name: str, data: "io.BufferedReader[Any]") -> tuple[io.TextIOWrapper, str]:
     """The text, with every line ending as a newline, and a preview of its start."""
     start = data.peek()
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or start[257:262] == b"ustar":
@@ -128,9 +128,16 @@ def decode(name: str, data: "io.BufferedReader[Content]") -> tuple[TextIO, str]:
 def lines(text: TextIO) -> Iterator[str | Unusable]:
     """Each line with its newline, or a fault in place of one that is too long to hold."""
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        if line.endswith("\n") or len(line) <= MAX_ROW_CHARACTERS:
+        if len(line) <= MAX_ROW_CHARACTERS // (1 if line.isascii() else 3) + line.endswith("\n"):
             yield line
         else:
             while line and not line.endswith("\n"):
                 line = text.readline(2**20)
             yield Unusable("too_long")
+
+
+def most_lines(preview: str, test: Callable[[str], Any], share: float) -> bool:
+    """Whether more than this share of a file's first lines pass the test."""
+    first = [line for line in preview.split("\n", 200)[:200] if line.strip()]
+    first = first[:-1] if len(preview) == PREVIEW_CHARACTERS and first[1:] else first
+    return sum(bool(test(line)) for line in first) > share * len(first)

@@ -1,6 +1,7 @@
 """CSV and its relatives, as spreadsheets save them."""
 
 import csv
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
@@ -25,7 +26,7 @@ class Header(NamedTuple):
 def find_header(preview: str, is_header: IsHeader) -> Header | None:
     """The first line that, under some delimiter, names the columns of a known format."""
     for number, line in enumerate(preview.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
-        if len(line) > 2**16 or line.lstrip().startswith("{"):
+        if len(line) > 2**16 or "{" in line:
             return None
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -46,30 +47,60 @@ def _row(cells: list[str], names: list[str]) -> dict[str, str] | Unusable:
     return row
 
 
+def _are_rows(held: list[str], header: Header, width: int) -> bool:
+    """Whether a quoted cell's lines are really rows, between two stray quotes. Prose, too, has commas."""
+    if width == 1 or len(held) < (2 if header.delimiter == "\t" else 10):
+        return False
+    return all(line.count(header.delimiter) == width - 1 and line[0] != "\t" for line in held)
+
+
 def rows(text: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
+    """A stray quote costs at most its own row: the lines that it swallowed are read again."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     names = [field_name(name) for name in header.names]
     while not names[-1]:
         names.pop()
-    too_long = False
+    fresh, number = islice(lines(text), header.line, None), header.line + 1
+    again: deque[str] = deque()
+    held: list[str] = []
 
-    def body() -> Iterator[str]:
-        nonlocal too_long
-        for line in islice(lines(text), header.line, None):
-            too_long |= isinstance(line, Unusable)
-            yield "\n" if isinstance(line, Unusable) else line.lstrip("\ufeff\x1a")
+    def source() -> Iterator[str]:
+        size = 0
+        while line := again.popleft() if again else next(fresh, ""):
+            held.append("\n" if isinstance(line, Unusable) else line.lstrip("\ufeff\x1a") or "\n")
+            # Each line and each cell is an object of its own.
+            size = size * (len(held) > 1) + len(held[-1]) * (1 if held[-1].isascii() else 3) + 16
+            size += 4 * held[-1].count(header.delimiter)
+            if isinstance(line, Unusable) or size > MAX_ROW_CHARACTERS // 2:
+                raise Unusable("too_long")
+            yield held[-1]
 
-    reader = csv.reader(body(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    reader = None
     while True:
-        line, too_long = header.line + reader.line_num + 1, False
+        reader = reader or csv.reader(
+            source(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
+        )
+        number, is_again = number + len(held), bool(again)
+        held.clear()
         try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            yield line, Unusable("too_long" if "field limit" in str(error) else "malformed")
-            continue
-        if cells is None:
-            return
-        if too_long:
-            yield line, Unusable("too_long")
-        elif any(cell.strip() for cell in cells) and cells not in (header.names, ["```"]):
-            yield line, _row(cells, names)
+            if (cells := next(reader, None)) is None:
+                return
+            if _are_rows(held, header, len(header.names)):
+                raise csv.Error
+        except (csv.Error, Unusable) as fault:
+            again.extendleft(reversed(held[1:]))
+            del held[1:]
+            reader, is_again, cells = (
+                None,
+                True,
+                held[0].rstrip("\n").split(header.delimiter, len(header.names)),
+            )
+            # Only where no cell can hold the delimiter is a quote plainly part of the text.
+            if isinstance(fault, Unusable) or header.delimiter not in ("\t", _ONE_COLUMN):
+                yield number, Unusable(fault.reason if isinstance(fault, Unusable) else "malformed")
+                continue
+        if any(cell.strip() for cell in cells) and cells not in (header.names, ["```"]):
+            yield (
+                number,
+                Unusable("malformed") if is_again and len(cells) < len(names) else _row(cells, names),
+            )

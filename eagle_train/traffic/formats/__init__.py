@@ -7,8 +7,10 @@ from eagle_train.traffic.formats.claude_code import ClaudeCode
 from eagle_train.traffic.formats.codex import Codex
 from eagle_train.traffic.formats.datasets import Alpaca, PromptCompletion, ShareGPT
 from eagle_train.traffic.formats.exchange import Exchange
+from eagle_train.traffic.formats.gemini_cli import GeminiCli
 from eagle_train.traffic.formats.langfuse import Langfuse
 from eagle_train.traffic.formats.litellm import LiteLLM
+from eagle_train.traffic.formats.opencode import Opencode
 from eagle_train.traffic.formats.openhands import OpenHands
 from eagle_train.traffic.formats.otel import OpenTelemetry
 from eagle_train.traffic.formats.sglang import SGLang
@@ -24,6 +26,8 @@ READERS: tuple[type[Reader], ...] = (
     Vllm,
     ClaudeCode,
     Codex,
+    GeminiCli,
+    Opencode,
     SweAgent,
     OpenHands,
     Chat,

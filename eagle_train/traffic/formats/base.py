@@ -2,26 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from eagle_train.traffic.entry import Entry, Place, Row
-from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.skips import ROW_FAULTS, Unusable, reason_for
 from eagle_train.traffic.spool import Shelf
-
-ROW_FAULTS = (Unusable, LookupError, TypeError, AttributeError, ValueError, RecursionError)
-"""Readers take a row's shape for granted. These errors mean that it has another, and skip the row."""
-
-
-def reason_for(fault: Exception) -> str:
-    if isinstance(fault, Unusable):
-        return fault.reason
-    return "too_deep" if isinstance(fault, RecursionError) else "bad_shape"
 
 
 class Sink(Protocol):
     def add(self, entry: Entry, place: Place, format_name: str) -> None: ...
 
     def skip(self, reason: str, place: Place) -> None: ...
+
+    def take(self, value: Any, place: Place) -> None:
+        """Read a row or a line that another wraps."""
 
     def shelf(self) -> Shelf:
         """A new one, which lasts until all the files are read."""
@@ -40,6 +34,10 @@ class Reader:
 
     def claims(self, fields: frozenset[str]) -> bool:
         return any(signature <= fields for signature in self.signatures)
+
+    def wants(self, row: Row) -> bool:
+        """Whether a row is in this format by its values, or by the rows before it. This goes before any claim."""
+        return False
 
     def read(self, row: Row, place: Place) -> None:
         raise Unusable("unknown_format")

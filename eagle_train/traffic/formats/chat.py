@@ -1,24 +1,32 @@
 """OpenAI chat requests and fine-tuning rows, and tables with one message a row."""
 
-from eagle_train.traffic.bodies import from_body, session_of
+from eagle_train.traffic.bodies import session_of
 from eagle_train.traffic.entry import Place, Row
-from eagle_train.traffic.formats.base import Reader, Sink
-from eagle_train.traffic.rows import from_row
+from eagle_train.traffic.formats.base import Sink
+from eagle_train.traffic.formats.calls import CallReader, is_completions
+from eagle_train.traffic.messages import unpacked
+from eagle_train.traffic.rows import bodies_of
 from eagle_train.traffic.values import identifier
 
 
-class Chat(Reader):
+class Chat(CallReader):
     name = "openai-chat"
     signatures = ({"messages"},)
 
     def read(self, row: Row, place: Place) -> None:
-        response = row if "choices" in row else row.get("response")
-        for entry in from_row(row, response):
-            entry.row_id = identifier(row.get("id"))
-            self.emit(entry, place)
+        is_completions(row)
+        for body in bodies_of(row):
+            response = body.get("rendered_reply") or body.get("response")
+            if body.get("rendered_prompt"):
+                prompt = {"messages": None, "input": None, "prompt": body["rendered_prompt"]}
+                body = {"add_special_tokens": False} | body | prompt
+            response = row if "choices" in row else response
+            self.emit_call(
+                body, response, place, raw="rendered_prompt" in body, row_id=identifier(row.get("id"))
+            )
 
 
-class MessageRows(Reader):
+class MessageRows(CallReader):
     """The rows of a file that share a session id, or that have none, are one conversation."""
 
     name = "message-rows"
@@ -27,16 +35,14 @@ class MessageRows(Reader):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._shelf = sink.shelf()
-        self._starts: dict[str, Place] = {}
 
     def read(self, row: Row, place: Place) -> None:
         other = (identifier(row.get(name)) for name in ("conversation", "session", "chat_id", "dialogue_id"))
         session = session_of(row) or next(filter(None, other), "")
-        self._starts.setdefault(session, place)
-        self._shelf.put(session, row)
+        self._shelf.put(session, (row, place))
 
     def end_file(self) -> None:
-        for session, place in self._starts.items():
-            with self.blaming(place):
-                self.emit(from_body({"messages": self._shelf.pop(session), "session_id": session}), place)
-        self._starts.clear()
+        for session, rows in self._shelf.groups(take=True):
+            with self.blaming(rows[0][1]):
+                messages = [unpacked(row) for row, _ in rows]
+                self.emit_call({"messages": messages, "session_id": session}, None, rows[0][1])

@@ -1,4 +1,4 @@
-"""Codex CLI rollouts."""
+"""Codex CLI rollouts. Older ones have a header and then bare items, with no envelope."""
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, Place, Row
@@ -8,18 +8,30 @@ from eagle_train.traffic.items import add_item, read_items
 from eagle_train.traffic.messages import positions, system_prompt
 from eagle_train.traffic.values import identifier
 
+_KINDS = "session_meta", "turn_context", "response_item", "compacted", "event_msg"
+
 
 class Codex(Reader):
     name = "codex"
-    signatures = ({"type", "payload"},)
+    signatures = ({"id", "timestamp", "instructions"},)
 
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._transcript = Transcript(self, Entry([]))
         self._system: list[Message] = []
 
+    def claims(self, fields: frozenset[str]) -> bool:
+        return super().claims(fields) and fields <= {"id", "timestamp", "instructions", "git", "cwd"}
+
+    def wants(self, row: Row) -> bool:
+        if self._transcript.settings.session:
+            return "type" in row or "record_type" in row
+        return "payload" in row and row.get("type") in _KINDS
+
     def read(self, row: Row, place: Place) -> None:
-        kind, payload, transcript = row["type"], row["payload"], self._transcript
+        kind, payload, transcript = row.get("type"), row.get("payload", row), self._transcript
+        if "payload" not in row:
+            kind = "response_item" if kind else row.get("record_type", "session_meta")
         if kind == "session_meta":
             self.end_file()
             instructions = payload.get("base_instructions") or payload.get("instructions")

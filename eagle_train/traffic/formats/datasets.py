@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from eagle_train.traffic.bodies import from_body
 from eagle_train.traffic.entry import JsonObject, Place, Row
-from eagle_train.traffic.formats.base import Reader
+from eagle_train.traffic.formats.calls import CallReader, is_completions
 from eagle_train.traffic.messages import ROLES, text_of
 from eagle_train.traffic.rendered import is_rendered
 from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
@@ -15,11 +14,12 @@ def _first(row: Row, *names: str) -> Any:
     return next((row[name] for name in names if row.get(name) not in (None, "")), None)
 
 
-class _Dataset(Reader):
-    def emit_body(self, row: Row, place: Place, response: Any = None, **request: Any) -> None:
-        entry = from_body({**row, "input": None, "prompt": None, **request}, response)
-        entry.row_id = identifier(row.get("id"))
-        self.emit(entry, place)
+class _Dataset(CallReader):
+    def emit_body(
+        self, row: Row, place: Place, response: Any = None, raw: bool = False, **request: Any
+    ) -> None:
+        body = {**row, "input": None, "prompt": None, "instructions": None, **request}
+        self.emit_call(body, response, place, raw=raw, row_id=identifier(row.get("id")))
 
 
 class ShareGPT(_Dataset):
@@ -55,7 +55,14 @@ class ShareGPT(_Dataset):
                     messages.append({**turn, "role": "tool", "content": text})
             else:
                 # Some sets name the model that answered in place of a role.
-                role = ROLES.get(speaker) or ("assistant" if previous.get("role") == "user" else speaker)
+                is_model = speaker not in ROLES and previous.get("role") == "user"
+                role = (
+                    "assistant"
+                    if is_model
+                    else "developer"
+                    if speaker == "developer"
+                    else ROLES.get(speaker, speaker)
+                )
                 messages.append({**turn, "role": role, "content": value})
         self.emit_body(row, place, messages=messages)
 
@@ -80,8 +87,12 @@ class PromptCompletion(_Dataset):
     def read(self, row: Row, place: Place) -> None:
         prompt = _first(row, "prompt", "question", "text")
         reply = _first(row, "completion", "response", "output", "answer")
+        reply = row if "choices" in row and row.get("object") == "text_completion" else reply
         turns = nested_or_text(prompt)
-        if isinstance(turns, list) and turns and isinstance(turns[0], dict) and "role" in turns[0]:
+        # With a model and a limit but no reply, it is the body of a Completions request, not a data set's row.
+        if is_completions(row) or (reply is None and {"prompt", "model", "max_tokens"} <= row.keys()):
+            self.emit_body(row, place, reply, raw=True, prompt=prompt)
+        elif isinstance(turns, list) and turns and isinstance(turns[0], dict) and "role" in turns[0]:
             self.emit_body(row, place, reply, messages=turns)
         elif (context := _first(row, "input", "context")) and not is_rendered(text_of(prompt)):
             self.emit_body(row, place, reply, prompt=text_of([prompt, context]))

@@ -1,41 +1,51 @@
-"""Langfuse observations, from its exports or its API."""
+"""Langfuse observations, from its exports or its API, by themselves or within their traces."""
 
-from eagle_train.traffic.bodies import from_body, session_of
+from typing import Any
+
+from eagle_train.traffic.bodies import logged_prompt, session_of
 from eagle_train.traffic.entry import Place, Row
-from eagle_train.traffic.formats.base import Reader
+from eagle_train.traffic.formats.otel import typed_value
+from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
 
 
-class Langfuse(Reader):
-    name = "langfuse"
+def _seen(row: Row) -> Any:
+    """Langfuse counts cached input apart from the rest."""
+    usage = nested(row.get("usage_details")) or nested(row.get("usage")) or {}
+    counts = [count for name, count in usage.items() if "input" in name and type(count) is int]
+    return sum(counts) or logged_prompt(usage, row)
+
+
+class Langfuse(Tracer):
+    name, cut, no_text = "langfuse", "langfuse_cut", "langfuse_no_text"
     signatures = (
         {"type", "trace_id", "start_time"},
         {"type", "input", "trace_id"},
         {"type", "model_parameters"},
+        {"id", "timestamp", "observations"},
     )
 
     def read(self, row: Row, place: Place) -> None:
-        if row["type"].upper() != "GENERATION":
+        for observation in nested(row.get("observations")) or () if "type" not in row else [row]:
+            with self.blaming(place):
+                if isinstance(observation, str):  # A list of traces has only their observations' ids.
+                    raise Unusable(self.no_text)
+                self._observation(with_field_names(observation), session_of(row), place)
+
+    def _observation(self, row: Row, session: str | None, place: Place) -> None:
+        if (kind := row["type"].upper()) == "EMBEDDING":
+            raise Unusable("not_chat")
+        if kind != "GENERATION":
             return
         if str(row.get("level")).upper() == "ERROR":
             raise Unusable("failed_request")
-        logged = nested_or_text(row.get("input"))
-        body = with_field_names(nested(row.get("model_parameters")) or {})
-        if isinstance(logged, dict):
-            body |= {"messages": [logged]} if "role" in logged else logged
-        elif isinstance(logged, list):
-            is_items = any(str(item.get("type")).startswith("function_call") for item in logged)
-            body["input" if is_items else "messages"] = logged
-        elif isinstance(logged, str) and logged.lstrip().startswith(('[{"', '{"')):
-            raise Unusable("malformed")
-        else:
-            body["prompt"] = logged
-        if not any(body.get(name) for name in ("messages", "input", "prompt")):
-            raise Unusable("langfuse_no_text")
-        if body.get("previous_response_id"):
-            raise Unusable("missing_history")
-        entry = from_body(body, row.get("output"))
-        entry.session = session_of(row)
-        entry.model = identifier(row.get("provided_model_name") or row.get("model"))
-        self.emit(entry, place)
+        metadata = nested_or_text(row.get("metadata"))
+        beside = metadata if isinstance(metadata, dict) else {}
+        settings = {name: beside.get(name) for name in ("tools", "response_format")}
+        for name, value in with_field_names(nested(row.get("model_parameters")) or {}).items():
+            is_typed = isinstance(value, str) and value.startswith(('{"arrayValue"', '{"intValue"'))
+            settings[name] = typed_value(nested(value)) if is_typed else value
+        model = identifier(row.get("provided_model_name") or row.get("model"))
+        known = {"session": session_of(row) or session, "model": model, "seen": _seen(row)}
+        self.emit_trace(row.get("input"), settings, row.get("output"), place, **known)

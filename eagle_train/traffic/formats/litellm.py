@@ -1,27 +1,17 @@
 """LiteLLM's standard logging payload and its spend logs."""
 
-import re
-from typing import Any
-
-from eagle_train.traffic.bodies import from_body, session_of
+from eagle_train.traffic.bodies import logged_prompt, session_of
 from eagle_train.traffic.entry import Place, Row
-from eagle_train.traffic.formats.exchange import ChainReader
+from eagle_train.traffic.formats.calls import CallReader
+from eagle_train.traffic.formats.traced import as_prompt
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import encode, identifier, nested, nested_or_text
+from eagle_train.traffic.values import identifier, nested, nested_or_text
 
-_CUT = re.compile(rb"litellm_truncated skipped \d+")
 _CHAT_CALLS = ("completion", "responses", "messages")
 
 
-def _loss(value: Any) -> str | None:
-    logged = encode(value)
-    if b'"redacted-by-litellm"' in logged:
-        return "litellm_redacted"
-    return "litellm_cut" if _CUT.search(logged) else None
-
-
-class LiteLLM(ChainReader):
-    name = "litellm"
+class LiteLLM(CallReader):
+    name, cut = "litellm", "litellm_cut"
     signatures = ({"call_type", "messages"}, {"call_type", "spend"}, {"proxy_server_request"})
 
     def read(self, row: Row, place: Place) -> None:
@@ -33,7 +23,7 @@ class LiteLLM(ChainReader):
         if str(row.get("cache_hit")).lower() == "true":
             raise Unusable("cache_hit")
 
-        body = nested(row.get("proxy_server_request")) or {}
+        body, raw = nested(row.get("proxy_server_request")) or {}, "text_completion" in call_type
         body = body.get("body") or body
         if body.keys().isdisjoint(("messages", "input", "prompt")):
             logged = nested_or_text(row.get("messages"))
@@ -44,14 +34,9 @@ class LiteLLM(ChainReader):
             )
             request = logged if isinstance(logged, dict) else {field: logged}
             body = {**(nested(row.get("model_parameters")) or {}), **request}
-        if reason := _loss(
-            [body.get(name) for name in ("messages", "input", "prompt", "system", "instructions", "tools")]
-        ):
-            raise Unusable(reason)
-
-        response = nested_or_text(row.get("response"))
-        is_lost = _loss(response) is not None
-        entry = from_body(body, None if is_lost else row.get("response"))
-        entry.session = session_of(row) or entry.session
-        entry.model = identifier(row.get("model")) or entry.model
-        self.emit_chained(entry, body, None if is_lost else response, place)
+        known = {
+            "session": session_of(row),
+            "model": identifier(row.get("model")),
+            "seen": logged_prompt(row),
+        }
+        self.emit_call(as_prompt(body) if raw else body, row.get("response"), place, "", raw=raw, **known)

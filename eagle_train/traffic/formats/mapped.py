@@ -3,9 +3,9 @@
 from typing import Any
 
 from eagle_train.recipe.traffic import FieldMap
-from eagle_train.traffic.bodies import from_body
 from eagle_train.traffic.entry import Place, Row
-from eagle_train.traffic.formats.base import Reader, Sink
+from eagle_train.traffic.formats.base import Sink
+from eagle_train.traffic.formats.calls import CallReader
 from eagle_train.traffic.messages import text_of
 from eagle_train.traffic.values import field_name, nested, nested_or_text, with_field_names
 
@@ -26,10 +26,10 @@ def _at(value: Any, path: str | None) -> Any:
     return None
 
 
-class Mapped(Reader):
+class Mapped(CallReader):
     """It claims only the rows that have its fields, so other formats can be mixed in."""
 
-    name = "mapped"
+    name, cut = "mapped", "logger_cut"
 
     def __init__(self, sink: Sink, fields: FieldMap) -> None:
         super().__init__(sink)
@@ -57,4 +57,4 @@ class Mapped(Reader):
         ):
             if path:
                 body[name] = _at(row, path)
-        self.emit(from_body(body, _at(row, fields.reply)), place)
+        self.emit_call(body, _at(row, fields.reply), place)

@@ -8,7 +8,7 @@ from typing import Any
 from eagle_train.records import Message
 from eagle_train.traffic.bodies import read_reply
 from eagle_train.traffic.entry import Entry, Place, Row
-from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, Sink
+from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.formats.transcript import Transcript
 from eagle_train.traffic.messages import (
     assistant,
@@ -20,6 +20,7 @@ from eagle_train.traffic.messages import (
     tool_result,
 )
 from eagle_train.traffic.parameters import read_sampling
+from eagle_train.traffic.skips import ROW_FAULTS
 from eagle_train.traffic.values import identifier, plain
 
 _RESULTS = {

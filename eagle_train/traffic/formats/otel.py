@@ -1,36 +1,83 @@
-"""OpenTelemetry GenAI spans and log records, in OTLP JSON or with plain attributes."""
+"""OpenTelemetry spans and log records, in OTLP JSON or with plain attributes.
 
+The attributes are those of the GenAI conventions, old and new, of OpenInference, or of Vercel's AI SDK.
+"""
+
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from eagle_train.traffic.bodies import from_body
+from eagle_train.traffic.bodies import logged_prompt
 from eagle_train.traffic.entry import JsonObject, Place, Row
-from eagle_train.traffic.formats.base import Reader
+from eagle_train.traffic.formats.base import Sink
+from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import nested, nested_or_text, with_field_names
+from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
 
-_PREFIX = "gen_ai."
-_CHAT_OPERATIONS = ("chat", "text_completion", "generate_content")
+_NAMES = {
+    "kind": "openinference.span.kind gen_ai.operation.name llm.request.type langfuse.observation.type",
+    "input": "gen_ai.input.messages gen_ai.prompt llm.input_messages ai.prompt.messages llm.prompts",
+    "any_input": "langfuse.observation.input input.value",
+    "output": "gen_ai.output.messages gen_ai.completion llm.output_messages ai.response.text",
+    "settings": "llm.invocation_parameters gen_ai.request",
+    "instructions": "gen_ai.system_instructions",
+    "tools": "gen_ai.tool.definitions llm.request.functions llm.tools ai.prompt.tools",
+    "tool_choice": "ai.prompt.toolChoice",
+    "session": "gen_ai.conversation.id session.id",
+    "model": "gen_ai.request.model llm.model_name ai.model.id",
+    "seen": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
+}
+"""For each part of a call, the attributes that may hold it."""
+_NO_CALL = re.compile("tool|agent|workflow|chain|task|retriev|guardrail|evaluator|span|event|prompt|unknown")
+_MESSAGE_EVENT = re.compile(r"gen_ai\.(?:(\w+)\.message|choice)")
 
 
-def _value(typed: JsonObject) -> Any:
-    if not typed:
-        return None
+def typed_value(typed: Any) -> Any:
+    """Of OTLP's wrapping, such as {"intValue": "5"}. Anything else is its own value."""
+    if not (isinstance(typed, dict) and len(typed) == 1):
+        return typed or None
     kind, value = next(iter(with_field_names(typed).items()))
     if kind == "array_value":
-        return [_value(element) for element in value.get("values", ())]
+        return [typed_value(element) for element in value.get("values", ())]
     if kind == "kvlist_value":
         return _attributes(value.get("values"))
-    return int(value or 0) if kind == "int_value" else value
+    return int(value or 0) if kind == "int_value" else value if kind.endswith("_value") else typed
 
 
 def _attributes(logged: Any) -> JsonObject:
     logged = nested(logged) or {}
-    return (
-        logged
-        if isinstance(logged, dict)
-        else {pair["key"]: _value(pair.get("value", {})) for pair in logged}
-    )
+    if isinstance(logged, dict):
+        return logged
+    return {pair["key"]: typed_value(pair.get("value")) for pair in logged}
+
+
+def _tree(flat: Any) -> Any:
+    """Emitters flatten objects and lists into names such as `0.message.role`."""
+    if not isinstance(flat, dict):
+        return flat
+    branches: dict[str, JsonObject] = defaultdict(dict)
+    for name, value in flat.items():
+        first, _, rest = name.partition(".")
+        branches[first][rest] = value
+    tree = {first: branch[""] if "" in branch else _tree(branch) for first, branch in branches.items()}
+    if not tree or not all(map(str.isdigit, tree)):
+        return tree
+    if max(map(int, tree)) >= len(tree) + ("0" not in tree and "1" in tree):
+        raise Unusable("otel_cut")  # A span over its limit of attributes loses the oldest.
+    return [tree[number] for number in sorted(tree, key=int)]
+
+
+def _at(attributes: JsonObject, name: str) -> Any:
+    """An attribute that is stored whole, flattened, or in nested objects as Phoenix exports it."""
+    first, _, rest = name.partition(".")
+    if rest and isinstance(attributes.get(first), dict):
+        return _at(attributes[first], rest)
+    if name in attributes:
+        value = attributes[name]
+        return list(map(_tree, value)) if isinstance(value, list) and name.endswith("put_messages") else value
+    prefix = f"{name}."
+    return _tree({key[len(prefix) :]: value for key, value in attributes.items() if key.startswith(prefix)})
 
 
 def _spans(row: Row) -> Iterator[JsonObject]:
@@ -39,68 +86,118 @@ def _spans(row: Row) -> Iterator[JsonObject]:
         ("resource_logs", "scope_logs", "log_records"),
     ):
         for resource in row.get(outer) or ():
-            for scope in with_field_names(resource).get(inner, ()):
+            for scope in with_field_names(resource)[inner]:
                 yield from with_field_names(scope).get(leaves, ())
 
 
-def _numbered(attributes: JsonObject, prefix: str) -> list[JsonObject]:
-    """Older emitters flatten a list of objects into `prefix.0.role`, `prefix.0.content` and so on."""
-    objects: dict[int, JsonObject] = {}
-    for name, value in attributes.items():
-        number, _, field = name.removeprefix(f"{prefix}.").partition(".")
-        if name.startswith(f"{prefix}.") and number.isdigit():
-            objects.setdefault(int(number), {})[field] = value
-    return [
-        {"content": None, **element, "tool_calls": _numbered(element, "tool_calls")}
-        for _, element in sorted(objects.items())
-    ]
+def _message(event: JsonObject) -> JsonObject | None:
+    """Of an event or a log record that holds one message of a call, or one reply."""
+    own = event | _attributes(event.get("attributes"))
+    name = own.get("event_name") or own.get("event.name") or own.get("name")
+    if not (match := _MESSAGE_EVENT.fullmatch(str(name))):
+        return None
+    body = nested_or_text(typed_value(own.get("body")) or own.get("gen_ai.event.content"))
+    body = body or {key: nested_or_text(own[key]) for key in ("message", "tool_calls") if key in own} | {
+        key: own[key] for key in ("role", "content", "id") if key in own
+    }
+    body = body if isinstance(body, dict) else {"content": body}
+    if match[1]:
+        return {"role": match[1], "tool_call_id": body.get("id") if match[1] == "tool" else None} | body
+    reply = body.get("message")
+    return {"role": "assistant", "is_reply": True} | (
+        reply if isinstance(reply, dict) else {"content": reply}
+    )
 
 
-class OpenTelemetry(Reader):
-    name = "opentelemetry"
-    signatures = ({"resource_spans"}, {"resource_logs"}, {"attributes", "name"}, {"attributes", "trace_id"})
+class OpenTelemetry(Tracer):
+    """Messages that are log records of their own are joined to their span by its id, across files."""
+
+    name, cut, no_text = "opentelemetry", "otel_cut", "otel_no_text"
+    signatures = (
+        {"resource_spans"},
+        {"resource_logs"},
+        *({"attributes", name} for name in ("name", "trace_id", "span_id", "event_name")),
+    )
+
+    def __init__(self, sink: Sink) -> None:
+        super().__init__(sink)
+        self._parts, self._replies = sink.shelf(), 0
 
     def claims(self, fields: frozenset[str]) -> bool:
         is_span = super().claims(fields) and fields.isdisjoint(("messages", "prompt"))
-        return is_span or any(name.startswith(_PREFIX) for name in fields)
+        return is_span or any(
+            name.removeprefix("attributes.").startswith(("gen_ai.", "llm.")) for name in fields
+        )
 
     def read(self, row: Row, place: Place) -> None:
         is_export = "resource_spans" in row or "resource_logs" in row
         for span in _spans(row) if is_export else [row]:
             with self.blaming(place):
-                self._span(span, place)
+                self._span(with_field_names(span), place)
 
     def _span(self, span: JsonObject, place: Place) -> None:
-        everything = span | _attributes(span.get("attributes"))
-        for event in span.get("events") or ():
-            everything |= _attributes(event.get("attributes"))
-        found = {
-            name.removeprefix(_PREFIX): value
-            for name, value in everything.items()
-            if name.startswith(_PREFIX)
-        }
-        if not found or (found.get("operation.name") or "chat") not in _CHAT_OPERATIONS:
+        span_id = span.get("span_id") or (nested(span.get("context")) or {}).get("span_id") or ""
+        key = str(span_id).removeprefix("0x").strip("0")
+        if message := _message(span):
+            self._parts.put(key or f"{place.file.name}:{self._replies}", ({}, [message], place))
+            self._replies += "is_reply" in message
             return
-        if everything.get("error.type"):
-            raise Unusable("failed_request")
-        request = (
-            nested(found.get("input.messages"))
-            or nested_or_text(found.get("prompt"))
-            or _numbered(found, "prompt")
+        attributes = {name.removeprefix("attributes."): value for name, value in span.items()}
+        attributes |= _attributes(span.get("attributes"))
+        events = [with_field_names(event) for event in nested(attributes.get("events")) or ()]
+        messages = list(filter(None, map(_message, events)))
+        for event in events:
+            attributes |= _attributes(event.get("attributes"))
+        found = {
+            part: next(filter(None, (_at(attributes, name) for name in names.split())), None)
+            for part, names in _NAMES.items()
+        }
+        kind = found["kind"] = str(found["kind"] or "").lower()
+        if "embed" in kind or "rerank" in kind:
+            raise Unusable("not_chat")
+        if _NO_CALL.search(kind) or not (
+            kind or messages or found["input"] or found["settings"] or found["seen"]
+        ):
+            if "body" in span:  # A collector ships a program's own log this way.
+                self.sink.take(typed_value(span["body"]), place)
+            return
+        status = span.get("status") or span.get("status_code")
+        if attributes.get("error.type") or re.search(r"ERROR|'code': 2", str(status)):
+            found["fault"] = "failed_request"
+        elif span.get("dropped_attributes_count"):
+            found["fault"] = self.cut
+        if key and not (messages or found["input"] or found["any_input"]):
+            self._parts.put(key, (found, [], place))
+        else:
+            self._call(found, messages, place)
+
+    def _call(self, found: JsonObject, messages: list[JsonObject], place: Place) -> None:
+        if "fault" in found:
+            raise Unusable(found["fault"])
+        asked = [message for message in messages if "is_reply" not in message]
+        if any(message["role"] != "assistant" and not message.get("content") for message in asked):
+            asked = []
+        settings = with_field_names(nested(found.get("settings")) or {})
+        settings |= {
+            name: nested_or_text(found[name])
+            for name in ("instructions", "tools", "tool_choice")
+            if found.get(name)
+        }
+        self.emit_trace(
+            found.get("input") or asked or found.get("any_input"),
+            settings,
+            found.get("output") or [message for message in messages if "is_reply" in message],
+            place,
+            raw=found.get("kind") in ("text_completion", "completion"),
+            session=identifier(found.get("session")),
+            model=identifier(found.get("model")),
+            seen=logged_prompt({"prompt_tokens": found.get("seen")}),
         )
-        if not request:
-            raise Unusable("otel_no_text")
-        body = {
-            name.removeprefix("request."): value
-            for name, value in found.items()
-            if name.startswith("request.")
-        }
-        system = nested_or_text(found.get("system_instructions"))
-        body |= {
-            "prompt" if isinstance(request, str) else "messages": request,
-            "system": system,
-            "tools": found.get("tool.definitions") or _numbered(everything, "llm.request.functions"),
-            "session_id": found.get("conversation.id") or everything.get("session.id"),
-        }
-        reply = found.get("output.messages") or found.get("completion") or _numbered(found, "completion")
-        self.emit(from_body(body, reply), place)
+
+    def end(self) -> None:
+        for _, parts in self._parts.groups():
+            spans = [found for found, _, _ in parts if found] or [{}]
+            for found in spans:
+                with self.blaming(parts[0][2]):
+                    self._call(found, [each for _, messages, _ in parts for each in messages], parts[0][2])
+        super().end()

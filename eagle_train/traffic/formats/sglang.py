@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from eagle_train.traffic.bodies import from_body, with_settings
+from eagle_train.traffic.bodies import from_body, logged_prompt, with_settings
 from eagle_train.traffic.entry import Entry, JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
-from eagle_train.traffic.rendered import from_rendered, parse_reply
+from eagle_train.traffic.rendered import from_rendered, overlap, parse_reply
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import UNDECODABLE, logged_object, parse, syntax_tree
 
@@ -28,17 +28,6 @@ def _is_cut(value: Any) -> bool:
     if value[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END] in ("...", ["..."]):
         return True
     return isinstance(value, list) and any(map(_is_cut, value))
-
-
-def _overlap(entry: Entry, prompt: str) -> int:
-    """How many of the entry's messages a rendered prompt shows, or 0 if it lacks one of the user's."""
-    count = 0
-    for message in reversed(entry.messages):
-        shown = message["content"].strip() in prompt
-        if not shown and message["role"] == "user":
-            return 0
-        count += shown + len(message["content"]) * shown
-    return count
 
 
 class SGLang(Reader):
@@ -84,37 +73,45 @@ class SGLang(Reader):
             self._count(_RECEIVED)
             if _is_cut(row["obj"]):
                 raise Unusable("sglang_cut")
-            if row["obj"].keys().isdisjoint(("messages", "prompt")):
-                raise Unusable("not_chat" if "input" in row["obj"] else "sglang_no_text")
-            self._waiting.append((from_body(row["obj"]), place))
+            body = {"add_generation_prompt": True} | row["obj"]
+            if body.keys().isdisjoint(("messages", "prompt", "instructions", "max_output_tokens")):
+                raise Unusable("not_chat" if "input" in body else "sglang_no_text")
+            if body.get("previous_response_id"):
+                raise Unusable("missing_history")
+            self._waiting.append((from_body(body, raw=True), place))
             if len(self._waiting) > _MOST_IN_FLIGHT:
                 self._flush(0)
         elif row["event"] == _FINISHED:
-            self._finished(row["obj"], row.get("out"), place)
+            self._finished(row["obj"], out if isinstance(out := row.get("out"), dict) else {}, place)
 
-    def _finished(self, request: JsonObject, out: Any, place: Place) -> None:
-        prompt = request.get("text") or request.get("input_ids")
-        reply = out.get("text") if isinstance(out, dict) and not _is_cut(out.get("text")) else None
-        if self._count(_FINISHED):
-            scores = (
-                [_overlap(entry, prompt) for entry, _ in self._waiting] if isinstance(prompt, str) else []
-            )
-            if any(scores):
-                at = scores.index(max(scores))
-                entry = self._waiting[at][0]
-                entry.served = request.get("sampling_params")
-                if reply:
-                    entry.messages.append(parse_reply(reply))
-                    entry.rendered_reply = reply if entry.rendered else None
-                self._flush(at)
-        elif not prompt:
-            raise Unusable("sglang_no_text")
-        elif _is_cut(prompt):
-            raise Unusable("sglang_cut")
+    def _finished(self, request: JsonObject, out: JsonObject, place: Place) -> None:
+        prompt, settings = (
+            request.get("text") or request.get("input_ids"),
+            request.get("sampling_params") or {},
+        )
+        reply = None if _is_cut(out.get("text")) else out.get("text")
+        seen = logged_prompt({"prompt_token_ids": request.get("input_ids")}, out.get("meta_info"))
+        is_whole = isinstance(prompt, str) and not _is_cut(prompt)
+        scores = [overlap(entry, prompt) for entry, _ in self._waiting] if isinstance(prompt, str) else []
+        if any(scores):
+            self._count(_FINISHED)
+            entry = self._waiting[at := scores.index(max(scores))][0]
+            entry.served, entry.seen = settings, seen
+            entry.messages += [parse_reply(reply)] if reply and not entry.tail else []
+            entry.rendered_reply = reply if entry.rendered or entry.tail else None
+            self._flush(at)
+        # A whole prompt that no body has came by /generate, unless it is that of a body which was skipped.
+        elif self._unfinished > len(self._waiting) * is_whole:
+            self._count(_FINISHED)
+        elif "embedding" in out or str(request.get("rid")).startswith("HEALTH_CHECK"):
+            raise Unusable("not_chat")
+        elif not prompt or _is_cut(prompt):
+            raise Unusable("sglang_cut" if prompt else "sglang_no_text")
         else:
-            self.emit(
-                with_settings(from_rendered(prompt, reply), request.get("sampling_params") or {}), place
-            )
+            structure = {"json": settings.get("json_schema"), "regex": settings.get("regex")}
+            entry = with_settings(from_rendered(prompt, reply), settings | {"structured_outputs": structure})
+            entry.seen = seen
+            self.emit(entry, place)
 
     def _flush(self, at: int) -> None:
         entry, place = self._waiting.pop(at)

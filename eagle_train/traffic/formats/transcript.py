@@ -1,13 +1,25 @@
 """An agent's history, built up from a log of events."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, Place
-from eagle_train.traffic.formats.base import ROW_FAULTS, Reader, reason_for
+from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.messages import positions
+from eagle_train.traffic.skips import ROW_FAULTS, reason_for
+
+_LOCAL = re.compile(
+    r"\s*(?:<(?:local-command-\w+|command-(?:name|message)|bash-(?:input|stdout|stderr)|user_shell_command"
+    r"|environment_context|user_instructions|turn_aborted)>|Caveat: The messages below|\[Request interrupted by)"
+)
+
+
+def is_local(message: Message) -> bool:
+    """What an agent notes by itself, as of a command that it ran. The model sees it only if a prompt follows."""
+    return message["role"] == "user" and bool(_LOCAL.match(message["content"]))
 
 
 class Transcript:
@@ -18,6 +30,7 @@ class Transcript:
         self._carried = 0
         self._place: Place | None = None
         self._usable: int | None = None
+        self._fault: tuple[str, Place] | None = None
 
     @contextmanager
     def event(self, place: Place) -> Iterator[None]:
@@ -28,14 +41,20 @@ class Transcript:
             yield
         except ROW_FAULTS as fault:
             if self._usable is None:
-                self._reader.sink.skip(reason_for(fault), place)
-                self._usable = length
+                self._usable, self._fault = length, (reason_for(fault), place)
+            self.messages.append({"role": "user", "content": ""})  # So that the turns after it are counted.
 
     def emit(self) -> None:
+        while len(self.messages) > (self._usable or 0) and is_local(self.messages[-1]):
+            self.messages.pop()
+        if self._usable is not None and self._fault:
+            for _ in [end for end in Entry(self.messages).turns() if end > self._usable] or [0]:
+                self._reader.sink.skip(*self._fault)
         messages = self.messages[: self._usable]
         carried = positions(messages[: self._carried], "assistant")
         entry = replace(self.settings, messages=messages, context_only=carried)
-        if self._place and any(end >= self._carried for end in entry.turns()):
+        is_due = any(end >= self._carried for end in entry.turns())
+        if self._place and (is_due or positions(messages[self._carried :], "assistant")):
             with self._reader.blaming(self._place):
                 self._reader.emit(entry, self._place)
 

@@ -1,0 +1,44 @@
+"""Objects that hold rows: pandas' frames, pages of an API's results, and the records of JSON logging."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from eagle_train.traffic.containers.table import IsHeader
+from eagle_train.traffic.entry import Row
+
+LOGGED = ("message", "msg", "log", "text_payload", "json_payload", "line", "event", "body", "payload")
+"""Where a logger's record has what the program wrote."""
+
+
+def as_row(value: Any) -> Any:
+    """In a list of rows, a string is a prompt."""
+    return {"prompt": value} if isinstance(value, str) else value
+
+
+def frame_rows(row: Row) -> Iterable[Any] | None:
+    """The rows of `DataFrame.to_json`, oriented by columns, by index or split."""
+    if "columns" in row and "data" in row:
+        return (dict(zip(map(str, row["columns"]), cells, strict=True)) for cells in row["data"])
+    if row and all(map(str.isdigit, row)):
+        return map(as_row, row.values())
+    index = next(iter(row.values()), None)
+    if not (isinstance(index, dict) and index):
+        return None
+    if not all(isinstance(column, dict) and column.keys() == index.keys() for column in row.values()):
+        return None
+    # A request and its response may have the same fields, too.
+    if all(map(str.isdigit, index)) or (len(row) > 1 and row.keys().isdisjoint(("request", "input"))):
+        return ({name: column[key] for name, column in row.items()} for key in index)
+    return None
+
+
+def page_rows(row: Row, is_row: IsHeader) -> Iterable[Any] | None:
+    """The lists in an export, such as {"data": [...], "meta": {...}}."""
+    found = [
+        map(as_row, value)
+        for name, value in row.items()
+        if isinstance(value, list)
+        and value
+        and (is_row(list(value[0])) if isinstance(value[0], dict) else name in ("prompts", "questions"))
+    ]
+    return (element for rows in found for element in rows) if found else None

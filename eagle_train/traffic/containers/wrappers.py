@@ -1,0 +1,72 @@
+"""What container runtimes put around a program's output: Docker's json-file, CRI, compose and kubectl."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TextIO
+
+from eagle_train.traffic.containers.streams import PREVIEW_CHARACTERS, lines, most_lines
+from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
+from eagle_train.traffic.values import parse
+
+_COLOUR = r"(?:\x1b\[[\d;]*m)*"
+_PREFIX = re.compile(
+    rf"(?P<source>\[pod/\S+\] |{_COLOUR}[\w.@-]+ +\|{_COLOUR}(?: |$){_COLOUR})?"
+    r"(?:(?P<time>\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+) )(?:(?P<stream>std\w+) (?P<tag>[PF])(?: |$))?)?"
+)
+
+
+def _record(line: str) -> tuple[str, str, bool] | None:
+    """A wrapped line's stream, its text, and whether the next line of that stream goes on with it."""
+    if line.startswith("{") and '"log"' in line:
+        with suppress(Unusable, LookupError, AttributeError):
+            row = parse(line)
+            tag = row.get("_p") or row.get("logtag")  # Fluent Bit and Fluentd pass CRI's tag on.
+            is_dockers = row.keys() <= {"log", "stream", "time", "attrs"}
+            stream = repr((row["stream"], row.get("kubernetes")))
+            return stream, row["log"].rstrip("\n"), tag == "P" or (is_dockers and row["log"][-1:] != "\n")
+    if not (match := _PREFIX.match(line)) or not match[0]:
+        return None
+    # `docker logs --timestamps` repeats the time in front of each part of a long line.
+    text = line[match.end() :].replace(match["time"] or "", "")
+    return f"{match['source']}{match['stream']}", text, match["tag"] == "P"
+
+
+def is_wrapped(preview: str) -> bool:
+    return most_lines(preview, _record, 0.5)
+
+
+def _inner(text: TextIO) -> Iterator[bytes]:
+    """One line for each wrapped one, so that they keep their numbers. Parts are joined at the last of them."""
+    begun: dict[str, bytearray] = defaultdict(bytearray)
+    for line in lines(text):
+        line = "." * (MAX_ROW_CHARACTERS + 1) if isinstance(line, Unusable) else line.rstrip("\n")
+        stream, part, goes_on = _record(line) or ("", line, False)
+        if len(begun[stream]) <= 2 * MAX_ROW_CHARACTERS:
+            begun[stream] += part.rstrip("\r").replace("\r", " ").encode(errors="surrogateescape")
+        yield b"\n" if goes_on else bytes(begun.pop(stream)) + b"\n"
+    yield from (bytes(rest) + b"\n" for rest in begun.values())
+
+
+class _Unwrapped(io.RawIOBase):
+    def __init__(self, text: TextIO) -> None:
+        self._lines, self._held = _inner(text), bytearray()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while len(self._held) < len(buffer) and (line := next(self._lines, b"")):
+            self._held += line
+        size = min(len(buffer), len(self._held))
+        buffer[:size] = self._held[:size]
+        del self._held[:size]
+        return size
+
+
+def unwrap(text: io.TextIOWrapper) -> "io.BufferedReader[Any]":
+    if text.encoding.startswith("utf-8"):
+        text.reconfigure(errors="surrogateescape")  # CRI splits a line even within a character.
+    return io.BufferedReader(_Unwrapped(text), 4 * PREVIEW_CHARACTERS)

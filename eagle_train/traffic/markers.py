@@ -1,0 +1,56 @@
+"""The marks that loggers leave where they hid or cut a text.
+
+An agent's tools cut their own output with marks like these, and the model sees those. So a mark that names no
+logger counts only in a gateway's or a tracer's log, and there only outside tool results.
+"""
+
+import re
+from typing import Any
+
+from eagle_train.traffic.values import encode, nested_or_text
+
+_HINTS = b"truncat", b"redact", b"mask", b"scrubbed", b"filtered]", b"omitted", b"dropped b", b'"***'
+"""One of these is in every mark. They are far quicker to look for than the patterns."""
+_HIDDEN = r"(?:redacted|masked|scrubbed|filtered|omitted)"
+_MARKS = {
+    "litellm_redacted": re.compile(r"\Aredacted-by-litellm\Z"),
+    "litellm_cut": re.compile(
+        r"litellm_truncated skipped \d|\A\[truncated by litellm\]|\.\.\.truncated by litellm.{0,60}\Z"
+    ),
+    "langfuse_cut": re.compile(r"\A<truncated due to size|\[TRUNCATED: Field exceeded size limit\]"),
+    "openinference_redacted": re.compile(r"\A__REDACTED__\Z"),
+    "logger_redacted": re.compile(
+        rf"\A(?:REDACTED|(?i:[\[<(*]+(?:\w+ )?{_HIDDEN}\b.{{0,60}}[\]>)*]|redacted[-_ ]by[-_ ]\w+)|\*{{3,}})\Z"
+    ),
+    "logger_cut": re.compile(
+        r"\A\[This value has been dropped because|\A(?i:[\[<]truncated[^\]>\n]{0,60}[\]>])\Z"
+    ),
+}
+_LITELLMS_END = re.compile(r"\.\.\. \(truncated \d+ chars\)\Z")
+_ANY_END = re.compile(
+    r"(?i)(?:[\[<(][^\[<(\n]{0,30}truncated[^\n]{0,40}[\]>)]|(?:\.\.\.|…) ?truncated)[.… ]*\Z"
+)
+_RESULT = re.compile(r"(?i)\A(?:tool|function|tool.?message|.*(?:result|response|call_output))\Z")
+
+
+def _find(value: Any, cut: str, in_result: bool) -> str | None:
+    if isinstance(value, dict):
+        in_result = in_result or bool(_RESULT.match(str(value.get("role") or value.get("type"))[:40]))
+        value = list(value.values())
+    if isinstance(value, list):
+        return next(filter(None, (_find(element, cut, in_result) for element in value)), None)
+    if not isinstance(value, str):
+        return None
+    end = value[-120:].rstrip()
+    if reason := next((reason for reason, mark in _MARKS.items() if mark.search(value)), None):
+        return reason
+    is_cut = (cut == "litellm_cut" and _LITELLMS_END.search(end)) or (not in_result and _ANY_END.search(end))
+    return cut if cut and is_cut else None
+
+
+def loss(values: list[Any], cut: str) -> str | None:
+    """The reason to skip a request with these parts, if any. `cut` is the logger's own, where one wrote them."""
+    logged = encode(values).lower()
+    if not any(hint in logged for hint in _HINTS):
+        return None
+    return _find(list(map(nested_or_text, values)), cut, in_result=False)
