@@ -5,14 +5,15 @@ import re
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from deepmerge import Merger
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from eagle_train.errors import InputError
 from eagle_train.files import check_version
 from eagle_train.recipe import text
+from eagle_train.recipe.keys import KEYS, nested
 from eagle_train.recipe.model import RECIPE_VERSION, Recipe
 
 _merge = Merger([(dict, ["merge"])], ["override"], ["override"]).merge
@@ -47,7 +48,9 @@ def locate(source: str | Path, beside: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"The recipe {path} extends itself", "Remove its `extends`.")
-    content = {key: value for key, value in text.read(path).items() if value is not None}
+    # A section may be left empty, while `head.init: null` unsets a key.
+    given = {key: value for key, value in text.read(path).items() if value is not None or "." in str(key)}
+    content = nested(given, str(path), once=True)
     check_version(path, content.get("version", RECIPE_VERSION), RECIPE_VERSION)
     if parent := content.pop("extends", None):
         content = _merge(_read(locate(str(parent), path.parent), (*children, path.resolve())), content)
@@ -55,21 +58,11 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     return content
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
-    keys = []
-    for name, field in model.model_fields.items():
-        keys.append(prefix + name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += _keys(kind, f"{prefix}{name}.")
-    return keys
-
-
 def _validate(content: dict[str, Any], where: str) -> Recipe:
     try:
         return Recipe.model_validate(content)
     except ValidationError as error:
-        problems, keys = error.errors(), _keys(Recipe)
+        problems, keys = error.errors(), list(KEYS)
     path = ".".join(str(part) for part in problems[0]["loc"])
     if problems[0]["type"] == "extra_forbidden":
         moved = [key for key in keys if key.rpartition(".")[2] == path.rpartition(".")[2]]
@@ -90,6 +83,8 @@ def _validate(content: dict[str, Any], where: str) -> Recipe:
     ]
     if choices and isinstance(value, str):
         fix += f" Did you mean {_nearest(value, choices)}?"
+    if isinstance(value, str) and problems[-1]["type"] in ("model_type", "dict_type"):
+        fix = f"It takes keys with values, as in {{key: value}}. {text.SPACE_AFTER_COLON}"
     raise InputError(f"{where}: {key} cannot be {value!r:.80}", fix)
 
 
@@ -102,9 +97,5 @@ def load_recipe(
     """`overrides` has dotted keys, and wins. `base` stands in where there is no `source`; `under` lies beneath either."""
     content = deepcopy(dict(base or {})) if source is None else _read(locate(source, Path()))
     content = _merge(deepcopy(dict(under or {})), content)
-    for key, value in overrides.items():
-        nested = deepcopy(value)
-        for part in reversed(key.split(".")):
-            nested = {part: nested}
-        content = _merge(content, nested)
-    return _validate(content, "The arguments")
+    where = "The arguments"
+    return _validate(_merge(content, nested(overrides, where, once=False)), where)

@@ -70,13 +70,11 @@ class ServerSettings(Section):
     vllm_version: str | None = Field(None, pattern=r"^v?\d+\.\d+[\w.+-]*$")
     """The vLLM that will serve the head, such as `0.19`. By default the oldest `--server`'s, else a recent one."""
 
-    @field_validator("vllm_version", mode="before")
+    @field_validator("vllm_version")
     @classmethod
-    def _as_typed(cls, version: Any) -> Any:
-        """YAML reads 0.20 as the number 0.2."""
-        if not isinstance(version, float):
-            return version
-        return f"{version:.2f}" if version < 0.5 else str(version)
+    def _with_its_zero(cls, version: str | None) -> str | None:
+        """In Python, 0.20 is the number 0.2."""
+        return f"{version}0" if version in ("0.1", "0.2", "0.3", "0.4") else version
 
 
 class StoreSettings(Section):

@@ -1,6 +1,5 @@
 """Parse YAML as people save it."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,24 @@ import yaml
 from eagle_train.errors import InputError
 
 LARGEST_RECIPE = 1 << 20
+SPACE_AFTER_COLON = "Put a space after each key's colon."
+
+
+class Unquoted(str):
+    """A scalar as it was typed. YAML 1.1 would read 0512 as 330 and 1:30 as 90, so its key gives it a type."""
 
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, which YAML loaders let pass, and aliases, which can expand without bound."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        unquoted = kind is yaml.ScalarNode and implicit[0]
+        return "!unquoted" if unquoted and not tag.endswith((":null", ":merge")) else tag
+
+    def parse_flow_mapping_empty_value(self) -> Any:
+        """Reached by `{a:1}`, which is the one key "a:1"."""
+        raise yaml.MarkedYAMLError(problem="a key in braces has no value", problem_mark=self.get_mark())
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -30,10 +43,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 1e6 as a string.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+_Loader.add_constructor("!unquoted", lambda _, node: Unquoted(node.value))
 
 
 def parse(text: str | bytes, where: str) -> Any:
@@ -42,7 +52,8 @@ def parse(text: str | bytes, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
-            f"{where}{line} is not valid YAML: {error.problem}", "Correct it; indent with spaces."
+            f"{where}{line} is not valid YAML: {error.problem}",
+            f"{SPACE_AFTER_COLON} Indent with spaces, and quote a value that has punctuation such as * or a comma.",
         ) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{where} is not valid YAML", "Save it as UTF-8 text.") from error
@@ -59,6 +70,7 @@ def read(path: Path) -> dict[str, Any]:
     content = parse(data, str(path))
     if not isinstance(content, dict):
         raise InputError(
-            f"{path} is empty, or is not a recipe", "A recipe maps sections, such as `train:`, to their keys."
+            f"{path} is empty, or is not a recipe",
+            f"A recipe maps sections, such as `train:`, to their keys. {SPACE_AFTER_COLON}",
         )
     return content
