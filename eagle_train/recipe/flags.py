@@ -12,6 +12,7 @@ from eagle_train.errors import InputError
 
 TENSOR, DATA = ("--tensor-parallel-size", "-tp"), ("--data-parallel-size", "-dp")
 PIPELINE, EXPERTS = ("--pipeline-parallel-size", "-pp"), ("--enable-expert-parallel", "-ep")
+FLAG = re.compile(r"--?[a-zA-Z][\w.-]*")
 
 
 def _given(args: Sequence[str], names: Sequence[str]) -> Iterator[tuple[range, list[str], str]]:
@@ -21,7 +22,7 @@ def _given(args: Sequence[str], names: Sequence[str]) -> Iterator[tuple[range, l
         name, *keys = flag.split(".")
         name = name.replace("_", "-")
         if name in names or f"{name}-size" in names:  # vLLM takes abbreviations, and people type this one.
-            follows = not equals and at + 1 < len(args) and not re.match(r"--?[a-zA-Z]", args[at + 1])
+            follows = not equals and at + 1 < len(args) and not FLAG.match(args[at + 1])
             yield range(at, at + 1 + follows), keys, args[at + 1] if follows else value
 
 
@@ -54,3 +55,22 @@ def object_of(args: Sequence[str], *names: str) -> dict[str, Any]:
 def without(args: Sequence[str], *names: str) -> list[str]:
     places = {at for words, _, _ in _given(args, names) for at in words}
     return [word for at, word in enumerate(args) if at not in places]
+
+
+def name_of(word: str) -> str | None:
+    """One name for a flag's spellings and for its `--no-` form. A value has none."""
+    if not (flag := FLAG.match(word)):
+        return None
+    name = re.sub("^--no-", "--", flag[0].replace("_", "-"))
+    pairs = TENSOR, DATA, PIPELINE, EXPERTS
+    return next((pair[0] for pair in pairs if name in pair or f"{name}-size" in pair), name)
+
+
+def left_out(args: Sequence[str], others: Sequence[str]) -> list[str]:
+    """The words of those flags in `args` that `others` lacks."""
+    names, words, lacked = set(map(name_of, others)), [], True
+    for word in args:
+        if name := name_of(word):
+            lacked = name not in names
+        words += [word] * lacked
+    return words

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from eagle_train.errors import InputError
 from eagle_train.files import check_version
-from eagle_train.recipe import text
+from eagle_train.progress import log
+from eagle_train.recipe import flags, text
 from eagle_train.recipe.keys import KEYS, nested
 from eagle_train.recipe.model import RECIPE_VERSION, Recipe
 
@@ -45,6 +46,24 @@ def locate(source: str | Path, beside: Path) -> Path:
     return path
 
 
+def _laid_over(beneath: dict[str, Any], content: dict[str, Any], where: str) -> dict[str, Any]:
+    """Valid, and with `server.extra_args` moved into `server.args`, which is all that a run stores or reads."""
+    before = beneath.get("server", {}).get("args", [])
+    content = _merge(beneath, content)
+    server = _validate(content, where).server
+    args = flags.left_out(server.args, server.extra_args) + server.extra_args
+    # Whoever gives an empty list means to drop them all.
+    if server.args and (
+        dropped := [flag[0] for flag in map(flags.FLAG.match, flags.left_out(before, args)) if flag]
+    ):
+        log.warning(
+            "%s: server.args replaces the recipe's flags, and so drops %s. To keep them, give yours as server.extra_args.",
+            where,
+            ", ".join(dropped),
+        )
+    return _merge(content, {"server": {"args": args, "extra_args": []}}) if server.extra_args else content
+
+
 def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"The recipe {path} extends itself", "Remove its `extends`.")
@@ -52,10 +71,9 @@ def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     given = {key: value for key, value in text.read(path).items() if value is not None or "." in str(key)}
     content = nested(given, str(path), once=True)
     check_version(path, content.get("version", RECIPE_VERSION), RECIPE_VERSION)
-    if parent := content.pop("extends", None):
-        content = _merge(_read(locate(str(parent), path.parent), (*children, path.resolve())), content)
-    _validate(content, str(path))
-    return content
+    parent = content.pop("extends", None)
+    beneath = _read(locate(str(parent), path.parent), (*children, path.resolve())) if parent else {}
+    return _laid_over(beneath, content, str(path))
 
 
 def _validate(content: dict[str, Any], where: str) -> Recipe:
@@ -98,4 +116,4 @@ def load_recipe(
     content = deepcopy(dict(base or {})) if source is None else _read(locate(source, Path()))
     content = _merge(deepcopy(dict(under or {})), content)
     where = "The arguments"
-    return _validate(_merge(content, nested(overrides, where, once=False)), where)
+    return Recipe.model_validate(_laid_over(content, nested(overrides, where, once=False), where))

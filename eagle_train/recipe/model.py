@@ -64,9 +64,11 @@ class ServerSettings(Section):
     command: list[str] = Field(["vllm", "serve"], min_length=1)
     """What starts vLLM, perhaps from another environment. The model and the flags are appended."""
     args: list[str] = []
-    """More vLLM flags, for a launched server and for the printed commands."""
+    """vLLM flags, for a launched server and for the printed commands. They replace those of the recipe beneath."""
+    extra_args: list[str] = Field([], exclude=True)
+    """Flags to [add to `args`](distill.md#changing-vllms-flags). One that is already there gets the new value."""
     env: dict[str, str] = {}
-    """More environment variables, for the same."""
+    """More environment variables, for a launched server and for the printed commands."""
     vllm_version: str | None = Field(None, pattern=r"^v?\d+\.\d+[\w.+-]*$")
     """The vLLM that will serve the head, such as `0.19`. By default the oldest `--server`'s, else a recent one."""
 

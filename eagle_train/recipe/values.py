@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import JsonValue, TypeAdapter
 
 from eagle_train.errors import InputError
+from eagle_train.recipe.flags import FLAG
 from eagle_train.recipe.text import Unquoted, parse
 
 FLAG_LISTS = "server.args", "server.extra_args"
@@ -101,7 +102,7 @@ def _flags(items: list[Any], where: str) -> list[Any]:
     """An item may also be a flag together with its value, or the JSON that a flag takes."""
     words: list[Any] = []
     for item in items:
-        if isinstance(item, str) and re.match(r"--?[a-zA-Z][\w.-]*\s", item):
+        if isinstance(item, str) and re.match(rf"{FLAG.pattern}\s", item):
             words += _words(item, where)
         elif not isinstance(item, Mapping):
             words.append(item)
