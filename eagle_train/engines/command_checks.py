@@ -35,9 +35,8 @@ def check_extraction(recipe: Recipe, target: TargetSpec) -> None:
     if recipe.server.urls or not recipe.server.launch:
         return
     if recipe.server.top_logprobs is False and not target.emits_final_state(recipe.server.env):
-        other = (
-            "" if target.reduces_late else f' Or set {STREAM_VARIABLE} to "1" in server.env, for serving too.'
-        )
+        other = f' Or set {STREAM_VARIABLE} to "1" in server.env, for serving too.'
+        other *= target.stream(recipe.server.env) == 0
         raise InputError(
             "vLLM cannot extract this target's final state", f"Unset server.top_logprobs.{other}"
         )

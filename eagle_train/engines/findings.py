@@ -29,7 +29,8 @@ def engine_findings(
             Finding("engine_support", "warning", message, "Use head.attention=llama, or no window.")
         )
     if target.rope is None:
-        message = f"The target has no rope, and the engines' heads need one. This head has {spec.rope.parameters()}."
+        why = target.rope_fault or "The target has no rope, and the engines' heads need one"
+        message = f"{why}. This head has {spec.rope.parameters()}."
         findings.append(Finding("rope_choice", "info", message, "head.rope sets another."))
     elif not spec.rope.turns_like(target.rope):
         message = (

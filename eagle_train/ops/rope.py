@@ -19,7 +19,10 @@ _SCALING_KEYS = {
 _YARN_OPTIONS = "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate"
 _SYNONYMS = {"mrope": "default", "deepseek_yarn": "yarn"}
 _NO_EFFECT_ON_TEXT = {"type", "rope_type", "mrope_section", "mrope_interleaved", "finetuned"}
-_SUPPORTED = "Supported rope types: default, linear, llama3, yarn. Set head.rope to one of them."
+PLAIN_ROPE = "--set 'head.rope={rope_type: default, rope_theta: 1000000}'"
+SET_HEAD_ROPE = (
+    f"Supported rope types: default, linear, llama3, yarn. Set head.rope to one of them, as in {PLAIN_ROPE}."
+)
 
 
 @dataclass(frozen=True)
@@ -63,31 +66,33 @@ class RopeSpec:
         """YaRN's M(mscale)."""
         return 1 + 0.1 * (mscale or 0) * math.log(max(self.factor or 1, 1))
 
-    def for_latent_attention(self, where: str) -> "RopeSpec":
+    def for_latent_attention(self, where: str, fix: str = "Use head.attention=llama.") -> "RopeSpec":
         """The settings as the engines' MLA reads them. Raises where it would compute something else."""
         if self.rope_type not in ("default", "yarn") or self.partial_rotary_factor != 1:
             kind = f"{self.rope_type} rope" if self.partial_rotary_factor == 1 else "partial rotary"
-            raise InputError(f"{where}: the engines' MLA head has no {kind}", "Use head.attention=llama.")
+            raise InputError(f"{where}: the engines' MLA head has no {kind}", fix)
         if self.rope_type == "default":
             return self
         if self.attention_factor is not None or self.truncate is False:
             raise InputError(
                 f"{where}: the engines' MLA head does not follow YaRN's attention_factor or truncate=false",
-                "Use head.attention=llama.",
+                fix,
             )
         mscale = 1.0 if self.mscale is None else self.mscale
         return replace(self, mscale=mscale, mscale_all_dim=self.mscale_all_dim or 0.0)
 
 
-def read_rope(config: Mapping[str, Any], where: str, default_theta: float | None = None) -> RopeSpec:
+def read_rope(
+    config: Mapping[str, Any], where: str, default_theta: float | None = None, fix: str = SET_HEAD_ROPE
+) -> RopeSpec:
     """As transformers reads it: a non-empty `rope_scaling` displaces `rope_parameters`, theta included."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
-        raise InputError(f"{where}: rope settings that differ by layer are not supported", _SUPPORTED)
+        raise InputError(f"{where}: rope settings that differ by layer are not supported", fix)
     kind = given.get("rope_type") or given.get("type") or "default"
     kind = _SYNONYMS.get(kind, kind)
     if kind not in _SCALING_KEYS:
-        raise InputError(f"{where}: the rope type {kind!r} is not supported", _SUPPORTED)
+        raise InputError(f"{where}: the rope type {kind!r} is not supported", fix)
 
     required = ("rope_theta", *_SCALING_KEYS[kind])
     allowed = (*required, "partial_rotary_factor", *(_YARN_OPTIONS if kind == "yarn" else ()))
@@ -95,7 +100,7 @@ def read_rope(config: Mapping[str, Any], where: str, default_theta: float | None
     for source in (config, given):
         values |= {key: value for key, value in source.items() if value is not None}
     if unknown := sorted(set(given) - _NO_EFFECT_ON_TEXT - set(RopeSpec.__dataclass_fields__)):
-        raise InputError(f"{where}: the rope setting {unknown[0]!r} is not supported", _SUPPORTED)
+        raise InputError(f"{where}: the rope setting {unknown[0]!r} is not supported", fix)
     for key in allowed:
         value = values.get(key)
         if key in required and not (isinstance(value, int | float) and 0 < value < math.inf):
@@ -103,6 +108,8 @@ def read_rope(config: Mapping[str, Any], where: str, default_theta: float | None
         if not isinstance(value, int | float | None):
             raise InputError(f"{where}: the rope setting {key} is not a number", "Correct it.")
     chosen: dict[str, Any] = {key: values[key] for key in allowed if values.get(key) is not None}
+    if not 0 < chosen.get("partial_rotary_factor", 1) <= 1:
+        raise InputError(f"{where}: partial_rotary_factor must be above 0 and at most 1", "Correct it.")
     if chosen.get("truncate"):
         del chosen["truncate"]
     return RopeSpec(rope_type=kind, **chosen)

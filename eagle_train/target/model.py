@@ -18,6 +18,7 @@ from eagle_train.errors import InputError, first_line
 from eagle_train.ops import linear
 from eagle_train.ops.devices import without_cudnn
 from eagle_train.recipe.model import TargetSettings
+from eagle_train.target.overrides import TEXT_KEYS
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.weights import Weights
 
@@ -57,8 +58,8 @@ def free_memory(device: str = "auto") -> int:
 
 def _override(config: Any, overrides: dict[str, Any]) -> None:
     for key, value in overrides.items():
-        if key == "text_config":
-            _override(config.text_config, value)
+        if key in TEXT_KEYS:
+            _override(getattr(config, key, None) or config.text_config, value)
         else:
             setattr(config, key, copy.deepcopy(value))
 
@@ -157,7 +158,9 @@ class TargetModel:
         )
         *layers, final = out.hidden_states
         layers.append(vars(self).pop("_unnormed", None))
-        aux = torch.cat([layers[index].to(self.device) for index in self.aux_layers], -1)
+        taken = (layers[index].to(self.device) for index in self.aux_layers)
+        # Of several residual streams, vLLM gives a head the mean.
+        aux = torch.cat([state.mean(2) if state.dim() == 4 else state for state in taken], -1)
         return States(aux.flatten(0, 1), final.flatten(0, 1), out.logits.flatten(0, 1))
 
 

@@ -8,6 +8,17 @@ from eagle_train.progress import log
 
 ROPE_DICTS = "rope_scaling", "rope_parameters"
 ROPE_KEYS = (*ROPE_DICTS, "rope_theta")
+TEXT_KEYS = "text_config", "llm_config", "thinker_config"
+"""Where a wrapper keeps its text model's config, or another wrapper of it."""
+
+
+def _text_key(config: Mapping[str, Any]) -> str | None:
+    return next((key for key in TEXT_KEYS if isinstance(config.get(key), Mapping)), None)
+
+
+def levels(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The text model's config, and then each wrapper's around it."""
+    return [*levels(config[key]), config] if (key := _text_key(config)) else [config]
 
 
 def _rope_dict(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,6 +31,8 @@ def _with_whole_rope(text: Mapping[str, Any], given: Mapping[str, Any], *, merge
     if not all(isinstance(given.get(key), Mapping | None) for key in ROPE_DICTS):
         raise InputError("The rope override is not an object", 'Write it as {"rope_parameters": {...}}.')
     old, new = _rope_dict(text), _rope_dict(given)
+    if any(isinstance(value, Mapping) for value in (new or old).values()):  # One for each kind of layer.
+        return dict(given)
     if "type" in new:
         new.setdefault("rope_type", new.pop("type"))
     old.setdefault("rope_type", old.pop("type", "default"))
@@ -37,7 +50,7 @@ def _with_whole_rope(text: Mapping[str, Any], given: Mapping[str, Any], *, merge
 
 def complete(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The overrides with their rope as one whole `rope_parameters` dict, which every reader takes alike."""
-    if "text_config" not in config:
+    if not (inner := _text_key(config)):
         if "text_config" in overrides:
             raise InputError(
                 "The target has no text_config to override", "Put the overrides at the top level."
@@ -45,12 +58,14 @@ def complete(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
         return _with_whole_rope(config, overrides, merge=False)
     if misplaced := [key for key in (*ROPE_KEYS, "max_position_embeddings") if key in overrides]:
         raise InputError(
-            f"The override of {misplaced[0]} would not reach the target, which keeps it under text_config",
-            'Write it as {"text_config": {...}}, for vLLM too.',
+            f"The override of {misplaced[0]} would not reach the target, which keeps it under {inner}",
+            f'Write it as {{"{inner}": {{...}}}}, for vLLM too.',
         )
-    if not isinstance(nested := overrides.get("text_config"), Mapping):
+    if not isinstance(nested := overrides.get(inner), Mapping):
         return dict(overrides)
-    return dict(overrides) | {"text_config": _with_whole_rope(config["text_config"], nested, merge=True)}
+    if _text_key(config[inner]):
+        return dict(overrides) | {inner: complete(config[inner], nested)}
+    return dict(overrides) | {inner: _with_whole_rope(config[inner], nested, merge=True)}
 
 
 def apply(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,5 +76,5 @@ def apply(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
         if key not in ROPE_KEYS or "rope_parameters" not in overrides
     }
     for key, value in overrides.items():
-        result[key] = apply(config[key], value) if key == "text_config" else value
+        result[key] = apply(config[key], value) if key == _text_key(config) else value
     return result

@@ -24,6 +24,22 @@ NAMES = [
     ("language_model.model.embed_tokens", "language_model.model.norm", "language_model.lm_head"),
     ("model.language_model.embed_tokens", "model.language_model.norm", "lm_head"),
     ("language_model.embed_tokens", "language_model.norm", "language_model.lm_head"),
+    ("model.text_model.embed_tokens", "model.text_model.norm", "lm_head"),
+    ("text_model.model.embed_tokens", "text_model.model.norm", "text_model.lm_head"),
+    ("thinker.model.embed_tokens", "thinker.model.norm", "thinker.lm_head"),
+    ("backbone.embeddings", "backbone.norm_f", "lm_head"),
+    ("language_model.backbone.embeddings", "language_model.backbone.norm_f", "language_model.lm_head"),
+    ("model.embeddings", "model.norm_f", "lm_head"),
+    ("model.embed_tokens", "model.final_layernorm", "lm_head"),
+    ("model.embed_tokens", "model.embedding_norm", "lm_head"),
+    ("model.embed_tokens", "model.final_norm", "lm_head"),
+    ("model.word_embeddings", "model.norm", "lm_head"),
+    ("model.tok_embeddings", "model.norm", "output"),
+    ("transformer.wte", "transformer.ln_f", "lm_head"),
+    ("transformer.word_embeddings", "transformer.ln_f", "lm_head"),
+    ("tok_embeddings", "norm", "output"),
+    ("embed_tokens", "norm", "lm_head"),
+    ("embed", "norm", "head"),
 ]
 """Each family's names for the embedding, the final norm and the output layer."""
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 256, 8192
@@ -121,9 +137,11 @@ def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> Targ
     repository = repository or spec.repository
     weights, where = Weights(repository), str(repository)
 
+    def find(stems: tuple[str, ...]) -> str | None:
+        return next((s for s in stems if f"{s}.weight" in weights or f"{s}.weight_packed" in weights), None)
+
     def read(stems: tuple[str, ...], *shape: int) -> Tensor:
-        stem = next((s for s in stems if f"{s}.weight" in weights or f"{s}.weight_packed" in weights), None)
-        if stem is None:
+        if (stem := find(stems)) is None:
             raise InputError(
                 f"{where} has no {stems[0]}.weight under any known name",
                 "Check that the checkpoint is complete.",
@@ -139,5 +157,6 @@ def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> Targ
     embedding_stems, norm_stems, output_stems = zip(*NAMES, strict=True)
     embedding = read(embedding_stems, spec.vocab_size, spec.hidden_size)
     norm = read(norm_stems, spec.hidden_size)
-    lm_head = embedding if spec.tied else read(output_stems, spec.vocab_size, spec.hidden_size)
+    tied = spec.tied if len(spec.ties) == 1 else not find(output_stems)
+    lm_head = embedding if tied else read(output_stems, spec.vocab_size, spec.hidden_size)
     return TargetTensors(spec, embedding, norm, lm_head)

@@ -6,7 +6,7 @@ from typing import Any
 
 from eagle_train.drafts.eagle3.spec import EXTRA_NORMS, NORM_OPTIONS, Eagle3Spec
 from eagle_train.errors import InputError
-from eagle_train.ops.rope import RopeSpec, read_rope
+from eagle_train.ops.rope import PLAIN_ROPE, SET_HEAD_ROPE, RopeSpec, read_rope
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import GroupedSpec, LatentSpec
@@ -46,13 +46,16 @@ def _attention(settings: HeadSettings, target: TargetSpec, heads: int) -> Groupe
 def _with_rope(spec: Eagle3Spec, settings: HeadSettings, target: TargetSpec) -> Eagle3Spec:
     if isinstance(settings.rope, dict):
         rope = read_rope({"rope_parameters": settings.rope}, "head.rope")
-    else:
+    elif not target.rope_fault:
         rope = target.rope or ROPE_WHERE_THE_TARGET_HAS_NONE
-    return replace(
-        spec,
-        rope=rope.for_latent_attention("The head") if spec.latent else rope,
-        max_position_embeddings=target.context,
-    )
+    elif settings.init:
+        rope = spec.rope
+    else:
+        raise InputError(target.rope_fault, SET_HEAD_ROPE)
+    if spec.latent:
+        fix = "Set" if settings.init else "Use head.attention=llama, or set"
+        rope = rope.for_latent_attention("The head", f"{fix} head.rope to a plain one, as in {PLAIN_ROPE}.")
+    return replace(spec, rope=rope, max_position_embeddings=target.context)
 
 
 def new_spec(settings: HeadSettings, target: TargetSpec, vllm: Vllm) -> Eagle3Spec:

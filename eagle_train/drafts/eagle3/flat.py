@@ -13,6 +13,7 @@ from eagle_train.target.spec import TargetSpec, positive, read_latent
 
 LLAMA_STYLE = "LlamaForCausalLMEagle3"
 LATENT = "Eagle3DeepseekV2ForCausalLM"
+NEW_HEAD = "Train a new head."
 SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"
 ONLY_AS = {
     "hidden_act": "silu",
@@ -73,7 +74,7 @@ def _refuse_other_arithmetic(config: Mapping[str, Any], where: str) -> None:
     if other:
         raise HeadError(
             f"{where} uses {other[0]}, and eagle-train's head has no such form",
-            "Train a new head.",
+            NEW_HEAD,
             "unsupported",
         )
 
@@ -84,10 +85,10 @@ def read_config(config: Mapping[str, Any], target: TargetSpec | None, where: str
     config = {**config, **{key: nested[key] for key in (*ONLY_AS, "norm_before_fc") if key in nested}}
     _refuse_other_arithmetic(config, where)
     sizes = {key: positive(config, key, where) for key in SIZES}
-    heads, rope = sizes["num_attention_heads"], read_rope(config, where, default_theta=10000.0)
+    heads, rope = sizes["num_attention_heads"], read_rope(config, where, default_theta=10000.0, fix=NEW_HEAD)
     attention: GroupedSpec | LatentSpec
     if config.get("kv_lora_rank"):
-        attention, rope = read_latent(config, where), rope.for_latent_attention(where)
+        attention, rope = read_latent(config, where), rope.for_latent_attention(where, NEW_HEAD)
     else:
         attention = GroupedSpec(
             positive(config, "num_key_value_heads", where, heads),
