@@ -72,8 +72,9 @@ def save_model(folder, model, stop_ids=STOP_IDS):
     """Norm weights are moved off their defaults, so that a skipped or misread norm shows. The embedding is
     made large, so that replies vary and yet can be learned."""
     with torch.no_grad():
-        if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
-            model.get_input_embeddings().weight *= 24
+        embedding = model.get_input_embeddings().weight
+        if embedding is not getattr(model.get_output_embeddings(), "weight", None):
+            embedding *= 24
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter += 0.2 * torch.randn_like(parameter)
@@ -89,6 +90,54 @@ def save_model(folder, model, stop_ids=STOP_IDS):
 def save_llama(folder, seed=0, **config):
     torch.manual_seed(seed)
     return save_model(folder, transformers.LlamaForCausalLM(transformers.LlamaConfig(**(COMMON | config))))
+
+
+SHRUNK = {"vocab_size": VOCAB, "vocab_size_per_layer_input": VOCAB, "head_dim": 32}
+for size, keys in {
+    1: "n_group topk_group depth encoder_layers",
+    2: "num_attention_heads num_key_value_heads num_heads num_experts_per_tok num_experts_per_token moe_topk "
+    "linear_num_value_heads linear_num_key_heads linear_num_heads index_n_heads encoder_attention_heads",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts num_filters",
+    8: "hidden_size_per_layer_input mamba_num_heads mamba_n_heads ssm_state_size mamba_d_state mamba_chunk_size",
+    16: "intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "dense_intermediate_size intermediate_size_mlp moe_shared_expert_intermediate_size encoder_ffn_dim "
+    "q_lora_rank kv_lora_rank o_lora_rank mamba_head_dim mamba_d_head",
+    32: "embed_dim d_model",
+    64: "hidden_size out_hidden_size projection_hidden_size audio_hidden_size",
+}.items():
+    SHRUNK |= dict.fromkeys(keys.split(), size)
+
+
+def shrunk(config):
+    """A config dict with small sizes and at most four layers, the last of which is of the last one's kind."""
+    depth, result = config.get("num_hidden_layers"), {}
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("config"):
+            value = shrunk(value)
+        elif key == "head_dim" and (config.get("kv_lora_rank") or "mrope" in str(config)):
+            pass
+        elif key in SHRUNK and isinstance(value, int) and value:
+            value = SHRUNK[key]
+        elif key == "num_hidden_layers":
+            value = min(value, 4)
+        elif isinstance(value, list) and len(value) == depth and depth > 4:
+            value = value[:3] + value[-1:]
+        elif key in ("pad_token_id", "bos_token_id", "eos_token_id") and value is not None:
+            value = 0
+        result[key] = value
+    result.pop("per_layer_config", None)
+    return result
+
+
+def of_class(name, outer=None, **text):
+    """A seeded tiny model from transformers' default config, with these settings in its text part."""
+    model_class = getattr(transformers, name)
+    config = shrunk(model_class.config_class().to_dict())
+    config.get("text_config", config).update(text)
+    for key, value in (outer or {}).items():
+        config[key] = config[key] | value if isinstance(config.get(key), dict) else value
+    torch.manual_seed(0)
+    return model_class(model_class.config_class.from_dict(config)).eval()
 
 
 def conversations(count, seed=0):
