@@ -6,13 +6,10 @@ from typing import Any
 import yaml
 
 from eagle_train.errors import InputError
+from eagle_train.recipe.scalars import unquoted
 
 LARGEST_RECIPE = 1 << 20
 SPACE_AFTER_COLON = "Put a space after each key's colon."
-
-
-class Unquoted(str):
-    """A scalar as it was typed. YAML 1.1 would read 0512 as 330 and 1:30 as 90, so its key gives it a type."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -20,8 +17,8 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
-        unquoted = kind is yaml.ScalarNode and implicit[0]
-        return "!unquoted" if unquoted and not tag.endswith((":null", ":merge")) else tag
+        plain = kind is yaml.ScalarNode and implicit[0]
+        return "!unquoted" if plain and not tag.endswith((":null", ":merge")) else tag
 
     def parse_flow_mapping_empty_value(self) -> Any:
         """Reached by `{a:1}`, which is the one key "a:1"."""
@@ -40,10 +37,12 @@ class _Loader(yaml.SafeLoader):
                     problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                 )
             seen.add(str(key.value))
+            if key.tag == "!unquoted":
+                key.tag = self.DEFAULT_SCALAR_TAG  # A key is always text.
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("!unquoted", lambda _, node: Unquoted(node.value))
+_Loader.add_constructor("!unquoted", lambda _, node: unquoted(node.value))
 
 
 def parse(text: str | bytes, where: str) -> Any:

@@ -1,12 +1,10 @@
 """Read a value as what its key takes: `0.20` is a version here, and a number there."""
 
 import json
-import math
 import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from numbers import Real
 from pathlib import PurePath
 from types import NoneType, UnionType
@@ -16,7 +14,8 @@ from pydantic import JsonValue, TypeAdapter
 
 from eagle_train.errors import InputError
 from eagle_train.recipe.flags import FLAG
-from eagle_train.recipe.text import Unquoted, parse
+from eagle_train.recipe.scalars import Word, unquoted
+from eagle_train.recipe.text import parse
 
 FLAG_LISTS = "server.args", "server.extra_args"
 SWITCH_NAME = re.compile(r"enable_\w+|thinking")
@@ -36,13 +35,17 @@ def kinds_of(annotation: Any) -> dict[Any, Any]:
     return {origin: args[-1]} if origin else {annotation: None}
 
 
-def _number(text: str) -> int | float | str:
-    """A leading zero changes nothing, and only `0o`, `0x` or `0b` names another base."""
-    for read in (int, partial(int, base=0), float):
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(number := read(text)):
-                return number
-    return str(text)
+def _number(value: Any) -> Any:
+    """`noise: off` is 0, but `epochs: on` names no number."""
+    if str(value).lower() in ("false", "no", "off"):
+        return 0
+    value = unquoted(value) if isinstance(value, str) else value
+    return _text(value) if isinstance(value, bool | str) else _bare(value)
+
+
+def _bare(value: Any) -> Any:
+    """A number without its spelling."""
+    return value.real if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
 def _switch(text: str) -> bool | str:
@@ -64,29 +67,22 @@ def _json(value: Any, name: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [_json(item) for item in value]
     if not isinstance(value, str):
-        return value
-    unquoted, word = isinstance(value, Unquoted), value.lower()
-    if word in ("true", "false") or (
-        word in ("yes", "no", "on", "off") and (unquoted or SWITCH_NAME.fullmatch(name))
-    ):
+        return _bare(value)
+    word, is_switch = value.lower(), isinstance(value, Word) or SWITCH_NAME.fullmatch(name)
+    if word in ("true", "false") or (is_switch and word in ("yes", "no", "on", "off")):
         return _switch(value)
-    if not unquoted:
-        return value
-    return None if value == "None" else _number(value)
+    return None if _is_none(value) else str(value)
 
 
-def _variable(value: Any) -> Any:
-    """vLLM reads most of its switches as integers."""
-    return (
-        {"true": "1", "false": "0"}.get(str(value).lower(), value)
-        if isinstance(value, bool | Unquoted)
-        else value
-    )
+def _is_none(value: Any) -> bool:
+    return isinstance(value, Word) and value == "None"
 
 
 def _words(line: str, where: str) -> list[str]:
+    # A pasted command has backslashes that continue its lines, and no-break spaces from a web page.
+    line = re.sub(r"(?<!\S)\\\s|\xa0", " ", line)
     try:
-        words = shlex.split(re.sub(r"(?<!\S)\\\s", " ", line))  # Less the backslashes that continue a line.
+        words = shlex.split(line)
         for word in words:
             if json_text := re.match(r"(?:-[\w.-]+=)?(\{.*)", word, re.DOTALL):
                 json.loads(json_text[1])
@@ -127,7 +123,7 @@ def _items(value: Any, key: str, where: str) -> list[Any]:
 def as_meant(value: Any, annotation: Any, key: str, where: str) -> Any:
     """What cannot be read so is returned for the model to refuse."""
     kinds = kinds_of(annotation)
-    if value is None or (NoneType in kinds and isinstance(value, Unquoted) and value == "None"):
+    if value is None or (NoneType in kinds and _is_none(value)):
         return None
     if isinstance(value, str) and kinds.keys() & {list, dict} and value.startswith(("[", "{")):
         value = parse(value, f"{where}: {key}")
@@ -136,15 +132,9 @@ def as_meant(value: Any, annotation: Any, key: str, where: str) -> Any:
     if dict in kinds and isinstance(value, Mapping):
         if kinds[dict] is JsonValue:
             return _json(value)
-        return {
-            str(name): as_meant(_variable(item) if key == "server.env" else item, kinds[dict], key, where)
-            for name, item in value.items()
-        }
+        if key == "server.env":  # vLLM reads most of its switches as integers.
+            value = {name: int(item) if isinstance(item, bool) else item for name, item in value.items()}
+        return {str(name): as_meant(item, kinds[dict], key, where) for name, item in value.items()}
     if bool in kinds:
-        return _switch(value) if isinstance(value, str) else value
-    if kinds.keys() & {int, float}:
-        if not isinstance(value, str | bool):
-            return value
-        # `noise: off` is 0, but `epochs: on` names no number.
-        return 0 if str(value).lower() in ("false", "no", "off") else _number(_text(value))
-    return _text(value)
+        return _switch(value) if isinstance(value, str) else _bare(value)
+    return _number(value) if kinds.keys() & {int, float} else _text(value)

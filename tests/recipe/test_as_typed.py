@@ -1,5 +1,6 @@
 """A setting means the same in a file, after --set, and in Python."""
 
+import json
 from functools import reduce
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def typed(request, from_file):
         ("server.args", "[-tp, 8, --a, 0.90, --b, 007, --c, on]", ["-tp", "8", "--a", "0.90", "--b", "007", "--c", "on"]),
         ("server.args", """-tp 2 --a '{"b":1}'""", ["-tp", "2", "--a", '{"b":1}']),
         ("server.args", "[-tp 2, --a, {b: 0}, --c, d e]", ["-tp", "2", "--a", '{"b": 0}', "--c", "d e"]),
+        ("server.args", "-tp\xa02", ["-tp", "2"]),
         ("server.env", "{A: 1, B: 0.10, C: 022, D: off}", {"A": "1", "B": "0.10", "C": "022", "D": "off"}),
         ("server.env", "{A: true, B: False, C: 'true'}", {"A": "1", "B": "0", "C": "true"}),
     ],
@@ -118,6 +120,11 @@ def test_what_has_no_clear_meaning_is_refused(typed, key, value, message):
 )
 def test_python_takes_the_same_forms(key, value, meant):
     assert repr(at(resolve(None, {"settings": {key: value}}), key)) == repr(meant)
+
+
+def test_the_values_of_set_can_be_written_out_again():
+    settings = parse_settings(["a=0512", "b={c: 1e3, true: False, d: '1'}"])
+    assert json.dumps(settings) == '{"a": 512, "b": {"c": 1000.0, "true": false, "d": "1"}}'
 
 
 def test_dotted_and_nested_keys_mix(from_file):
