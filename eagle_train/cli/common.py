@@ -27,8 +27,8 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
             raise InputError(
                 f"--set {assignment} gives no key and value", "Write it as --set train.unroll=5."
             )
-        if key.strip() == "head.aux_layers" and value.replace(",", "").replace(" ", "").isdigit():
-            value = f"[{value}]"
+        if key.strip() == "server.extra_args" and key.strip() in settings:
+            raise InputError("--set server.extra_args is given twice", "Give all the flags in one.")
         settings[key.strip()] = parse(value, f"The value of --set {key}")
     return settings
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from eagle_train.drafts.config import design_head
+from eagle_train.drafts.config import design_head, read_head_config
+from eagle_train.errors import InputError
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options
 from eagle_train.run import status
@@ -29,7 +30,13 @@ class Run(StoredRun):
         """The replies so far are of a release that ignored the sampling which an engine logged."""
         target = self.copied_target(recipe) or (source and source.copied_target(recipe)) or target_of(recipe)
         self.target = sampled_target(recipe, target, first)
-        self.spec = design_head(recipe.head, self.target, self.vllm)
+        try:
+            self.spec = design_head(recipe.head, self.target, self.vllm)
+        except InputError:
+            if not (self.training_began and recipe.head == StoredRun(folder).recipe.head):
+                raise
+            # An earlier release read the target differently. Its head is finished as it began, and then judged.
+            self.spec = read_head_config(folder / "start", self.target).spec
         self.forgotten = {*self.state.forgotten, *(source.state.forgotten if source else [])}
 
     def use_server(self, url: str) -> None:

@@ -8,13 +8,14 @@ from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding, Sampling
 from eagle_train.run.folder import StoredRun
+from eagle_train.target.overrides import levels
 from eagle_train.target.sampling import greedy_defaults, server_defaults, unreadable_source
 from eagle_train.target.spec import TargetSpec
 
 
 def as_served(recipe: Recipe, target: TargetSpec) -> Sampling:
     """The defaults of a server with the recipe's flags."""
-    config = target.config | target.config.get("text_config", {})
+    config = target.config | levels(target.config)[0]
     return server_defaults(target.generation_config or config, recipe.server.args)
 
 

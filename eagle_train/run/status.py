@@ -178,6 +178,8 @@ def check_settings(run: Run) -> None:
             {key: unset.get(key) if value is None else value for key, value in keys.items()}
             for keys in (lacked | recorded["training"], now["training"])
         )
+        if str(made_with.get("traffic.keep_replies")).lower() in ("false", "no", "off"):
+            made_with["traffic.keep_replies"] = False  # As text it was a glob, which matched no model.
         _check(run, made_with, wanted, f"{reuse} replies and states.")
     if source:
         check_source(source, run.recipe)

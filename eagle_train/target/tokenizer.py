@@ -6,28 +6,12 @@ from typing import Any
 
 from eagle_train.errors import InputError, first_line
 from eagle_train.records import RENDERED_CONSTRAINTS, Message
+from eagle_train.target.shown import shown_message, shown_tool, without_developer
 from eagle_train.target.spec import TargetSpec
 
 
 class TemplateError(Exception):
     """The chat template refused a conversation. Its own message may quote traffic, so it is dropped."""
-
-
-def _without_developer(messages: list[Message]) -> list[Message]:
-    """As vLLM has them for a template without that role: as system messages, all in one unless that is the first."""
-    renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    if all(m["role"] != "system" for m in renamed[1:]):
-        return renamed
-    text = "\n\n".join(m["content"] for m in renamed if m["role"] == "system" and m["content"])
-    return [{"role": "system", "content": text}, *(m for m in renamed if m["role"] != "system")]
-
-
-def _as_vllm_shows(tool: dict[str, Any]) -> dict[str, Any]:
-    """A template may print the whole object, and vLLM gives it these fields in this order, null or not."""
-    given = tool["function"]
-    function = {name: given.get(name) for name in ("name", "description", "parameters")}
-    function |= {name: given[name] for name in ("strict", "defer_loading") if given.get(name) is not None}
-    return {"type": "function", "function": function}
 
 
 class GrowingText:
@@ -83,16 +67,19 @@ class Tokenizer:
         prompt: bool = True,
     ) -> list[int]:
         options = {
-            "tools": list(map(_as_vllm_shows, tools)) if tools else None,
+            "tools": list(map(shown_tool, tools)) if tools else None,
             "add_generation_prompt": prompt and switches.get("add_generation_prompt", True),
-            "tokenize": True,
+            "tokenize": "add_special_tokens" not in switches,
             "return_dict": False,
         }
         switches = {name: value for name, value in switches.items() if name not in RENDERED_CONSTRAINTS}
         try:
             if any(message["role"] == "developer" for message in messages) and not self._has_developer(tools):
-                messages = _without_developer(messages)
-            return list(self._tokenizer.apply_chat_template(messages, **(switches | options)))
+                messages = without_developer(messages)
+            made = self._tokenizer.apply_chat_template(
+                list(map(shown_message, messages)), **(switches | options)
+            )
+            return self.encode(made, special=True) if isinstance(made, str) else list(made)
         except Exception as error:  # A template is a program, and can raise anything.
             if self._tokenizer.chat_template is None and "chat_template" in str(error):
                 raise InputError(

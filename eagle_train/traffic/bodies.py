@@ -47,7 +47,7 @@ def with_settings(entry: Entry, body: JsonObject) -> Entry:
     entry.sampling = read_sampling(body)
     entry.template_kwargs = read_template_kwargs(body)
     entry.options |= read_constraints(body, bool(entry.tools) and entry.rendered is None)
-    if isinstance(entry.rendered, str) and is_on(body.get("add_special_tokens")):
+    if not isinstance(entry.rendered, list) and is_on(body.get("add_special_tokens")):
         entry.options["add_special_tokens"] = True
     entry.session = session_of(body)
     entry.model = identifier(body.get("model"))

@@ -28,7 +28,8 @@ _MARKS = {
 }
 _LITELLMS_END = re.compile(r"\.\.\. \(truncated \d+ chars\)\Z")
 _ANY_END = re.compile(
-    r"(?i)(?:[\[<(][^\[<(\n]{0,30}truncated[^\n]{0,40}[\]>)]|(?:\.\.\.|…) ?truncated)[.… ]*\Z"
+    r"(?i)(?:[\[<(][\w,.… ]{0,30}truncated(?:[.… ]*|\W+(?:by|due|for|to|at|\D{0,20}\d).{0,40})[\]>)]"
+    r"|(?:\.\.\.|…) ?truncated)[.… ]*\Z"
 )
 _RESULT = re.compile(r"(?i)\A(?:tool|function|tool.?message|.*(?:result|response|call_output))\Z")
 

@@ -5,6 +5,7 @@ They are replayed as logged. Reading them back into messages serves only to fold
 
 import re
 from functools import lru_cache
+from itertools import islice
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry
@@ -12,6 +13,7 @@ from eagle_train.traffic.messages import ROLES, assistant, read_tools, tool_call
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested_or_text
 
+MOST_TURNS = 20_000
 _OPENERS = re.compile(
     "|".join(
         (
@@ -38,6 +40,12 @@ def _role(opener: re.Match[str]) -> str:
     return {"inst": "user", "/inst": "assistant"}.get(name) or ROLES.get(name, "tool")
 
 
+def _openers(text: str) -> list[re.Match[str]]:
+    if len(openers := list(islice(_OPENERS.finditer(text), MOST_TURNS + 1))) > MOST_TURNS:
+        raise Unusable("too_long")
+    return openers
+
+
 def is_rendered(text: str) -> bool:
     """Whether `text` opens with a template's token and has another. A question may merely mention one."""
     first = _OPENERS.match(text := text.lstrip()) or _SPECIAL_TOKEN.match(text)
@@ -48,14 +56,14 @@ def is_rendered(text: str) -> bool:
 
 def is_cut(prompt: str) -> bool:
     """Whether a templated prompt stops before the assistant's turn opens."""
-    openers = list(_OPENERS.finditer(prompt))
-    return bool(openers) and _role(openers[-1]) != "assistant"
+    roles = list(map(_role, _openers(prompt)))
+    return ("user" in roles or "system" in roles) and roles[-1] != "assistant"
 
 
 @lru_cache(maxsize=1)
 def reply_starts(text: str) -> list[int]:
     """Where the text of each assistant message begins."""
-    return [opener.end() for opener in _OPENERS.finditer(text) if _role(opener) == "assistant"]
+    return [opener.end() for opener in _openers(text) if _role(opener) == "assistant"]
 
 
 def _unclosed(body: str) -> str:
@@ -105,7 +113,7 @@ def from_rendered(prompt: str | list[int], reply: str | None) -> Entry:
     elif _MEDIA.search(prompt):
         raise Unusable("images")
     elif is_rendered(prompt) and any(_role(opener) == "user" for opener in _OPENERS.finditer(prompt)):
-        openers = list(_OPENERS.finditer(prompt))
+        openers = _openers(prompt)
         _add_turn(entry, "system", _SPECIAL_TOKEN.sub("", prompt[: openers[0].start()]).strip())
         for opener, end in zip(
             openers, [*(later.start() for later in openers[1:]), len(prompt)], strict=True

@@ -38,11 +38,11 @@ def is_too_long(text: str, most: int = MAX_ROW_SYMBOLS) -> bool:
     """Whether parsing it would take too much memory."""
     if len(text) <= most:
         return False
-    return is_too_wide(text) or next(islice(_SYMBOL.finditer(text), most, None), None) is not None
-
-
-def is_too_wide(text: str) -> bool:
-    return len(text) > MAX_ROW_CHARACTERS // (1 if text.isascii() else 3)
+    if len(text) > MAX_ROW_CHARACTERS // (1 if text.isascii() else 3):
+        return True
+    # Its strings may hold JSON too, as a tool call's arguments do.
+    containers = text.count("{") + text.count("[")
+    return containers > MAX_ROW_SYMBOLS // 2 or any(islice(_SYMBOL.finditer(text), most, None))
 
 
 def syntax_tree(text: str) -> ast.expr:

@@ -139,3 +139,22 @@ def test_the_head_of_a_release_is_accepted_as_it_was(tmp_path):
     now = eagle_train.evaluate(tmp_path / "head", temperature=0, **options)  # That release's default.
     assert {key: now[key] for key in before} == before
     assert eagle_train.verify(tmp_path / "head", **options)["runtime"]["status"] == "passed"
+
+
+def test_it_keeps_its_requests_where_its_release_overlooked_a_setting(greedy, tmp_path, caplog):
+    log, before = greedy.parent / "vllm.log", json.loads((greedy / "report.json").read_text())
+    log.write_text(
+        log.read_text().replace("JSON body: {", 'JSON body: {"response_format": {"type": "json_object"}, ', 3)
+    )
+    (greedy / "report.json").unlink()
+    assert from_its_log(greedy, greedy)["rounds"] == before["rounds"]
+    assert "An earlier release read some of this traffic differently" in caplog.text
+    assert not (greedy / "earlier").exists()
+    anew = from_its_log(greedy, tmp_path / "new", from_run=greedy)
+    assert (
+        len(replies(tmp_path / "new").keys() - replies(greedy).keys()) == anew["data"]["unconstrained"] == 3
+    )
+
+    log.write_text(log.read_text().replace("json_object", "text"))
+    with pytest.raises(eagle_train.InputError, match="requests that this traffic lacks"):
+        from_its_log(greedy, tmp_path / "new", from_run=greedy)

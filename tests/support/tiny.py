@@ -5,7 +5,7 @@ import random
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCAB = 320
 STOP_IDS = [2, *range(306, 320)]
@@ -52,7 +52,7 @@ WORDS = [
 ]
 
 
-def save_tokenizer(folder, seed=None):
+def save_tokenizer(folder, seed=None, adds_first=False):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     if seed is not None:
         random.Random(seed).shuffle(alphabet)
@@ -61,6 +61,8 @@ def save_tokenizer(folder, seed=None):
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    if adds_first:
+        tokenizer.post_processor = processors.TemplateProcessing("<|start|> $A", None, [("<|start|>", 1)])
     special = {"pad_token": "<|pad|>", "bos_token": "<|start|>", "eos_token": "<|end|>"}
     wrapped = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, chat_template=TEMPLATE, **special

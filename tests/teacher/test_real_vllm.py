@@ -441,3 +441,15 @@ def test_eval_gives_the_servers_counts_where_no_states_can_be_had(served_heads, 
         and result["speed"]
         and codes(result) == ["not_run"]
     )
+
+
+def test_a_server_without_a_tool_parser_answers_a_forced_call_freely_and_that_is_counted(
+    servers, model, tmp_path
+):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    rows = [row | {"tools": tools} for row in tiny.conversations(4)]
+    rows[0]["tool_choice"], rows[1]["structured_outputs"] = "required", {"choice": ["yes"]}
+    traffic = tiny.write_traffic(tmp_path / "forced.jsonl", rows)
+    options = {"target": model, "traffic": traffic, "max_tokens": 8, "server": servers["plain"]}
+    data = eagle_train.regenerate(out=tmp_path / "run", **options)["data"]
+    assert (data["replies"], data["unconstrained"]) == (4, 1)

@@ -50,9 +50,6 @@ def test_claude_code_keeps_the_turns_before_a_screenshot(load):
 
 
 def test_codex_rollbacks_and_compaction(load):
-    def said(role, text):
-        return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
-
     events = [
         ("session_meta", {"id": "s", "base_instructions": {"text": "Rules"}}),
         ("response_item", said("user", "q1")),
@@ -159,3 +156,108 @@ def test_older_openhands_rows(load):
             common | {"observation": "run", "content": call.upper()},
         ]
     assert load(json.dumps(rows), suffix=".json").texts == [["task", "Look", "X", "Y"]]
+
+
+def test_claude_code_counts_each_turn_after_a_screenshot(load):
+    rows = [line("0", None, "user", "Hi"), line("1", "0", "assistant", "Hello", "m1")]
+    for at in range(2, 8):
+        content = [{"type": "image"}] if at == 2 else "text"
+        rows.append(line(str(at), str(at - 1), "assistant" if at % 2 else "user", content, f"m{at}"))
+    found = load(rows)
+    assert (found.prompts, found.lines) == ([["Hi"]], {"images": [3, 3, 3]})
+
+
+def test_claude_code_lines_in_any_order_and_local_commands(load):
+    command, output = (
+        "<command-name>/model</command-name>",
+        "<local-command-stdout>Set</local-command-stdout>",
+    )
+    texts = ["Plan it", "Planned", command, output, "Go on", "Done", "<bash-input>ls</bash-input>", output]
+    rows = [
+        line(str(at), str(at - 1) if at else None, "assistant" if at in (1, 5) else "user", text, f"m{at}")
+        for at, text in enumerate(texts)
+    ]
+    rows.append(line("8", None, "user", "A summary that nothing follows", isCompactSummary=True))
+    for order in (rows, rows[::-1], rows[:1] + rows[2::2] + rows[1::2]):
+        found = load(order)
+        assert (found.texts, found.prompts, found.skipped) == ([texts[:6]], [texts[:1], texts[:5]], {})
+
+
+def said(role, text):
+    return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
+
+
+def test_codex_without_envelopes(load):
+    items = [
+        {"id": "s", "timestamp": "t", "instructions": "Rules", "git": {}},
+        {"record_type": "state"},
+        said("user", "q1"),
+        {"type": "custom_tool_call", "call_id": "c", "name": "patch", "input": "+x"},
+        {"type": "custom_tool_call_output", "call_id": "c", "output": "ok"},
+        said("assistant", "a1"),
+        said("user", "<user_shell_command>ls</user_shell_command>"),
+    ]
+    found = load(items)
+    assert (found.texts, found.skipped) == ([["Rules", "q1", None, "ok", "a1"]], {})
+    assert (found.summary["formats"], found.rows[0]["id"]) == ({"codex": 1}, "s")
+    later = [{"type": "hologram"}, said("assistant", "a2"), said("user", "q3"), said("assistant", "a3")]
+    found = load(items[:-1] + later)
+    assert (len(found.requests), found.skipped) == (2, {"unsupported_content": 2})
+
+
+def test_gemini_cli_lines_and_documents(load):
+    answer = [{"functionResponse": {"id": "c", "name": "ls", "response": {"output": "a.txt"}}}]
+    call = {"id": "c", "name": "ls", "args": {"path": "."}}
+    header = {"sessionId": "s", "projectHash": "0"}
+    messages = [
+        {"id": "0", "type": "user", "content": "/help"},
+        {"id": "1", "type": "user", "content": "Look"},
+        {
+            "id": "2",
+            "type": "gemini",
+            "content": "",
+            "thoughts": [{"subject": "Hm"}],
+            "toolCalls": [call | {"result": answer}],
+        },
+        {"id": "3", "type": "user", "content": answer},
+        {"id": "4", "type": "error", "content": "Quota"},
+        {"id": "5", "type": "gemini", "content": "One file."},
+    ]
+    lines = [
+        header,
+        *messages[:2],
+        messages[2] | {"toolCalls": [call]},
+        {"$set": {"summary": "x"}},
+        *messages[2:],
+    ]
+    lines += [{"id": "6", "type": "user", "content": "Undone"}, {"$rewindTo": "6"}]
+    for source in (lines, json.dumps(header | {"messages": messages}, indent=2)):
+        found = load(source)
+        assert (found.texts, found.skipped) == ([["Look", None, "a.txt", "One file."]], {})
+        assert found.requests[1].messages[1]["tool_calls"][0]["function"]["arguments"] == {"path": "."}
+
+
+def test_opencode_steps_and_compaction(load, chat):
+    def message(role, *parts, **info):
+        parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+        return {"info": {"role": role, **info}, "parts": parts}
+
+    step = {"type": "step-start"}
+    failed = {"type": "tool", "callID": "c", "tool": "ls", "state": {"input": {"a": 1}, "error": "Denied"}}
+    messages = [
+        message("user", "Look", {"type": "text", "text": "Not sent", "ignored": True}),
+        message(
+            "assistant", step, {"type": "reasoning", "text": "Hm"}, failed, step, "Sorry.", {"type": "patch"}
+        ),
+        message("user", {"type": "compaction"}),
+        message("assistant", "So far", summary=True),
+        message("user", "Go on"),
+        message("assistant", "Done"),
+        message("user", {"type": "file", "mime": "image/png"}),
+    ]
+    found = load([{"info": {"id": "s"}, "messages": messages}, chat("A chat row", info={"task": 1})])
+    asked = "What did we do so far?"
+    first = ["Look", "", "Denied", "Sorry.", asked]
+    assert found.prompts == [first[:1], first[:3], first, [asked, "So far", "Go on"], ["A chat row"]]
+    assert found.requests[1].messages[1]["reasoning_content"] == "Hm"
+    assert found.skipped == {"images": 1}

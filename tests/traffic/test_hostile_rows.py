@@ -86,11 +86,13 @@ def test_a_mutated_sample_never_stops_the_run_and_is_mostly_read(load, chat, sha
     for path in paths:
         survivors = 0
         for _ in range(12):
-            found = load(sound, mutated(path, draw), keep_replies=True, redact=draw.random() < 0.3)
+            source = mutated(path, draw)
+            found = load(sound, source, keep_replies=True, redact=draw.random() < 0.3)
             _, *requests = found.requests
             assert found.prompts[0] == ["A sound row in another file"]
             for request in requests:
                 check(request)
+            assert requests or found.skipped or "Oslo" not in repr(source), path.name
             survivors += bool(requests)
         # Three odd values leave most of a file usable. Batch results give nothing without their requests.
         assert survivors >= 6 or path.name == "openai-batch-output.jsonl", path.name

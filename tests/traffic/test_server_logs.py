@@ -223,3 +223,60 @@ def test_sglang_reprs_are_parsed_and_never_run(load, chat, tmp_path):
     found = load("".join(f"[2026-05-06 07:08:09] {line}\n" for line in lines), suffix=".log")
     assert (found.texts, found.lines) == ([["a", "A"], ["b"]], {"sglang_cut": [2]})
     assert not touched.exists()
+
+
+def test_sglang_requests_without_a_body_are_not_taken_for_anothers_result(load, chat):
+    health = {"event": "request.finished", "obj": {"rid": "HEALTH_CHECK_1", "input_ids": [0]}, "out": {}}
+    body = {"event": "request.received.openai", "obj": chat("one")}
+    found = load(sglang(body, finished("native"), health, finished(rendered("one"), "ONE")), suffix=".log")
+    assert (found.texts, found.skipped) == ([["native", "A"], ["one", "ONE"]], {"not_chat": 1})
+
+
+def body(key, row):
+    return f"Request {key} JSON body: {json.dumps(row)}"
+
+
+def test_a_responses_request_counts_once_in_every_release(load):
+    sent = body("resp_1", {"input": "a"})
+    both = [line for key in ("resp_1", "resp_1_0") for line in (details(key, rendered("a")), received(key))]
+    for lines in ([sent, *both[2:]], both, [sent, *both]):
+        found = load(
+            log(*lines, "Generated response resp_1: output: 'A', finish_reason: stop"), suffix=".log"
+        )
+        assert (found.texts, found.skipped) == ([["a", "A"]], {})
+    chained = [
+        body("resp_2", {"input": "b", "previous_response_id": "resp_1"}),
+        details("resp_2_0", rendered("ab")),
+    ]
+    assert load(log(*chained), suffix=".log").requests[0].rendered == rendered("ab")
+
+
+def test_requests_named_by_a_header_find_their_bodies_and_refused_ones_are_counted(load, chat):
+    bodies = [body(at, chat(text, seed=at)) for at, text in enumerate(["refused", "one", "one more"])]
+    engine = [
+        (details(key, rendered(text), [len(text)]), received(key))
+        for key, text in (("x", "one more"), ("y", "one"))
+    ]
+    found = load(log(*bodies, *engine[0], *engine[1]), suffix=".log")
+    assert sorted((r.sampling.seed, r.logged_prompt) for r in found.requests) == [(1, [3]), (2, [8])]
+    assert found.lines == {"failed_request": [1]}
+    found = load(log(*bodies, engine[0][1], engine[1][1]), suffix=".log")
+    assert (sorted(found.prompts), found.skipped) == ([["one"], ["one more"]], {"failed_request": 1})
+
+
+def test_the_limit_that_vllm_started_with_shows_its_cuts(load):
+    lines = [
+        "non-default args: {'model': 'm', 'max_log_len': 5}",
+        details("cmpl-a-0", "Once "),
+        details("cmpl-b-0", "Once"),
+    ]
+    found = load(log(*lines), suffix=".log")
+    assert ([request.rendered for request in found.requests], found.lines) == (["Once"], {"vllm_cut": [2]})
+
+
+@pytest.mark.parametrize("limit", ["_MOST_IN_FLIGHT", "_MOST_HELD_CHARACTERS"])
+def test_more_requests_than_are_held_at_once(load, chat, monkeypatch, limit):
+    monkeypatch.setattr(f"eagle_train.traffic.formats.vllm.{limit}", 5 if "FLIGHT" in limit else 1000)
+    lines = [line for at in range(50) for line in (body(at, chat(f"q{at}")), received(f"chatcmpl-{at}"))]
+    found = load(log(*lines), suffix=".log")
+    assert ([r.sampling.max_tokens for r in found.requests], found.skipped) == ([8] * 50, {})

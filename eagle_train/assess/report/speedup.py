@@ -2,6 +2,7 @@
 
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.kinds import meta_head
+from eagle_train.target.overrides import levels
 from eagle_train.target.spec import TargetSpec
 
 VERIFYING_A_DRAFT = 0.06
@@ -9,7 +10,7 @@ VERIFYING_A_DRAFT = 0.06
 
 
 def _active_parameters(target: TargetSpec) -> int:
-    config, width = target.config.get("text_config", target.config), target.hidden_size
+    config, width = levels(target.config)[0], target.hidden_size
     experts = config.get("num_experts_per_tok") or config.get("num_experts_per_token")
     inner = target.intermediate_size
     if isinstance(experts, int):

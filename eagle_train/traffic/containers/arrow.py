@@ -30,7 +30,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _python_rows(part: Any) -> Iterator[Any]:
     """Objects take many times the room of the columns, so large rows are converted one at a time."""
-    if part.nbytes <= _MOST_BYTES:
+    if part.nbytes - part.slice(0, 0).nbytes <= _MOST_BYTES:  # Dictionaries and views share their text.
         for row in part.to_pylist(maps_as_pydicts="strict"):
             yield {name: _without_nulls(value) for name, value in row.items()}
     elif part.num_rows == 1:

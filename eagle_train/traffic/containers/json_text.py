@@ -16,8 +16,10 @@ _COMMENT = r"(?://|#)[^\n]*\n|```\w*+"
 _BETWEEN_ROWS = re.compile(rf"(?:[{PADDING},]+|{_COMMENT})*+")
 _JSON_LIST = re.compile(r"""\[\s*(?:[\[\]{"']|//|\Z)""")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
-LOG_LINE = re.compile(r"[^{]{0,100}?(?:\d\d:\d\d:\d\d|\b(?:DEBUG|INFO|WARN|WARNING|ERROR)\b)")
-"""A time or a level, near the start."""
+LOG_LINE = re.compile(
+    r"(?:[^\s{]{1,99} +){0,2}[^\s{]{0,99}?(?:\d\d:\d\d:\d\d|\b(?:DEBUG|INFO|WARN|WARNING|ERROR)\b)"
+)
+"""A time or a level among its first three words."""
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _COMMENTS = re.compile(rf"(?:[{PADDING}]+|{_COMMENT})*+")
 _EXTRAS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|,(?=\s*+[\]}])')

@@ -16,6 +16,7 @@ _NOT_GENERATION = re.compile(
     r"/(?:(?:de)?tokenize|count_tokens|input_tokens|embed|embeddings|rerank|score|classify|pooling|moderations"
     r"|render|images/\w+|audio/\w+)/?(?:\?|\Z)"
 )
+_JSON = re.compile(r"""\s*\[*\{\s*["']\w+["']: ?""")
 _COMPLETIONS = re.compile(r"(?<!/chat)/completions/?(?:\?|\Z)")
 
 
@@ -35,6 +36,13 @@ class CallReader(Reader):
         super().__init__(sink)
         self._histories, self._waiting = sink.shelf(), sink.shelf()
         self._latest: dict[str, str] = {}
+
+    def whole(self, logged: Any) -> Any:
+        """A request that was logged as text, parsed. One that begins as JSON and does not end so was cut."""
+        parsed = nested_or_text(logged)
+        if isinstance(parsed, str) and _JSON.match(parsed):
+            raise Unusable(loss([parsed], self.cut) or self.cut)
+        return parsed
 
     def emit_call(
         self,

@@ -24,14 +24,12 @@ class Exchange(CallReader):
         return "request" in fields or ("input" in fields and fields.isdisjoint(("prompt", "question")))
 
     def read(self, row: Row, place: Place) -> None:
-        request = nested_or_text(row["request"]) if "request" in row else row
+        request = self.whole(row["request"]) if "request" in row else row
         response = row.get("response", row.get("output"))
         if isinstance(request, str):
-            if request.lstrip().startswith('{"'):
-                raise Unusable(self.cut)
             body, raw = {**row, "prompt": request}, is_completions(row)
         else:
-            body = nested_or_text(request.get("body")) or request
+            body = self.whole(request.get("body")) or request
             raw = is_completions(row) or is_completions(request) or "model" in body
         if "embed" in str(body.get("model")) or "encoding_format" in body:
             raise Unusable("not_chat")

@@ -4,7 +4,7 @@ from typing import Any
 
 from eagle_train.traffic.bodies import logged_prompt, session_of
 from eagle_train.traffic.entry import Place, Row
-from eagle_train.traffic.formats.otel import typed_value
+from eagle_train.traffic.formats.otlp import typed_value
 from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names

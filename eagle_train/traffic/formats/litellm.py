@@ -5,7 +5,7 @@ from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.calls import CallReader
 from eagle_train.traffic.formats.traced import as_prompt
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import identifier, nested, nested_or_text
+from eagle_train.traffic.values import identifier, nested
 
 _CHAT_CALLS = ("completion", "responses", "messages")
 
@@ -23,10 +23,10 @@ class LiteLLM(CallReader):
         if str(row.get("cache_hit")).lower() == "true":
             raise Unusable("cache_hit")
 
-        body, raw = nested(row.get("proxy_server_request")) or {}, "text_completion" in call_type
+        body, raw = nested(self.whole(row.get("proxy_server_request"))) or {}, "text_completion" in call_type
         body = body.get("body") or body
         if body.keys().isdisjoint(("messages", "input", "prompt")):
-            logged = nested_or_text(row.get("messages"))
+            logged = self.whole(row.get("messages"))
             if not logged:
                 raise Unusable("litellm_no_text")
             field = (

@@ -4,20 +4,19 @@ The attributes are those of the GenAI conventions, old and new, of OpenInference
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
 
 from eagle_train.traffic.bodies import logged_prompt
 from eagle_train.traffic.entry import JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Sink
+from eagle_train.traffic.formats.otlp import attribute, attributes_of, spans_of, typed_value
 from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
 
 _NAMES = {
     "kind": "openinference.span.kind gen_ai.operation.name llm.request.type langfuse.observation.type",
-    "input": "gen_ai.input.messages gen_ai.prompt llm.input_messages ai.prompt.messages llm.prompts",
+    "input": "gen_ai.input.messages gen_ai.prompt llm.input_messages ai.prompt.messages",
+    "prompts": "llm.prompts",
     "any_input": "langfuse.observation.input input.value",
     "output": "gen_ai.output.messages gen_ai.completion llm.output_messages ai.response.text",
     "settings": "llm.invocation_parameters gen_ai.request",
@@ -33,66 +32,9 @@ _NO_CALL = re.compile("tool|agent|workflow|chain|task|retriev|guardrail|evaluato
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(?:(\w+)\.message|choice)")
 
 
-def typed_value(typed: Any) -> Any:
-    """Of OTLP's wrapping, such as {"intValue": "5"}. Anything else is its own value."""
-    if not (isinstance(typed, dict) and len(typed) == 1):
-        return typed or None
-    kind, value = next(iter(with_field_names(typed).items()))
-    if kind == "array_value":
-        return [typed_value(element) for element in value.get("values", ())]
-    if kind == "kvlist_value":
-        return _attributes(value.get("values"))
-    return int(value or 0) if kind == "int_value" else value if kind.endswith("_value") else typed
-
-
-def _attributes(logged: Any) -> JsonObject:
-    logged = nested(logged) or {}
-    if isinstance(logged, dict):
-        return logged
-    return {pair["key"]: typed_value(pair.get("value")) for pair in logged}
-
-
-def _tree(flat: Any) -> Any:
-    """Emitters flatten objects and lists into names such as `0.message.role`."""
-    if not isinstance(flat, dict):
-        return flat
-    branches: dict[str, JsonObject] = defaultdict(dict)
-    for name, value in flat.items():
-        first, _, rest = name.partition(".")
-        branches[first][rest] = value
-    tree = {first: branch[""] if "" in branch else _tree(branch) for first, branch in branches.items()}
-    if not tree or not all(map(str.isdigit, tree)):
-        return tree
-    if max(map(int, tree)) >= len(tree) + ("0" not in tree and "1" in tree):
-        raise Unusable("otel_cut")  # A span over its limit of attributes loses the oldest.
-    return [tree[number] for number in sorted(tree, key=int)]
-
-
-def _at(attributes: JsonObject, name: str) -> Any:
-    """An attribute that is stored whole, flattened, or in nested objects as Phoenix exports it."""
-    first, _, rest = name.partition(".")
-    if rest and isinstance(attributes.get(first), dict):
-        return _at(attributes[first], rest)
-    if name in attributes:
-        value = attributes[name]
-        return list(map(_tree, value)) if isinstance(value, list) and name.endswith("put_messages") else value
-    prefix = f"{name}."
-    return _tree({key[len(prefix) :]: value for key, value in attributes.items() if key.startswith(prefix)})
-
-
-def _spans(row: Row) -> Iterator[JsonObject]:
-    for outer, inner, leaves in (
-        ("resource_spans", "scope_spans", "spans"),
-        ("resource_logs", "scope_logs", "log_records"),
-    ):
-        for resource in row.get(outer) or ():
-            for scope in with_field_names(resource)[inner]:
-                yield from with_field_names(scope).get(leaves, ())
-
-
 def _message(event: JsonObject) -> JsonObject | None:
     """Of an event or a log record that holds one message of a call, or one reply."""
-    own = event | _attributes(event.get("attributes"))
+    own = event | attributes_of(event.get("attributes"))
     name = own.get("event_name") or own.get("event.name") or own.get("name")
     if not (match := _MESSAGE_EVENT.fullmatch(str(name))):
         return None
@@ -131,28 +73,33 @@ class OpenTelemetry(Tracer):
 
     def read(self, row: Row, place: Place) -> None:
         is_export = "resource_spans" in row or "resource_logs" in row
-        for span in _spans(row) if is_export else [row]:
+        for span in spans_of(row) if is_export else [row]:
             with self.blaming(place):
                 self._span(with_field_names(span), place)
 
     def _span(self, span: JsonObject, place: Place) -> None:
-        span_id = span.get("span_id") or (nested(span.get("context")) or {}).get("span_id") or ""
-        key = str(span_id).removeprefix("0x").strip("0")
+        ids = span | (nested(span.get("context")) or {})
+        trace, own = (str(ids.get(name) or "").removeprefix("0x") for name in ("trace_id", "span_id"))
+        key = own.strip("0") and f"{trace}/{own}"
         if message := _message(span):
             self._parts.put(key or f"{place.file.name}:{self._replies}", ({}, [message], place))
             self._replies += "is_reply" in message
             return
         attributes = {name.removeprefix("attributes."): value for name, value in span.items()}
-        attributes |= _attributes(span.get("attributes"))
+        attributes |= attributes_of(span.get("attributes"))
         events = [with_field_names(event) for event in nested(attributes.get("events")) or ()]
         messages = list(filter(None, map(_message, events)))
         for event in events:
-            attributes |= _attributes(event.get("attributes"))
+            attributes |= attributes_of(event.get("attributes"))
         found = {
-            part: next(filter(None, (_at(attributes, name) for name in names.split())), None)
+            part: next(filter(None, (attribute(attributes, name) for name in names.split())), None)
             for part, names in _NAMES.items()
         }
-        kind = found["kind"] = str(found["kind"] or "").lower()
+        kind, prompts = str(found["kind"] or "").lower(), found.pop("prompts")
+        found["raw"] = "text_completion" in kind or span.get("name") == "openai.completion"
+        if prompts and not found["input"]:
+            found["raw"] = True
+            found["input"] = [each["prompt"]["text"] if isinstance(each, dict) else each for each in prompts]
         if "embed" in kind or "rerank" in kind:
             raise Unusable("not_chat")
         if _NO_CALL.search(kind) or not (
@@ -175,7 +122,7 @@ class OpenTelemetry(Tracer):
         if "fault" in found:
             raise Unusable(found["fault"])
         asked = [message for message in messages if "is_reply" not in message]
-        if any(message["role"] != "assistant" and not message.get("content") for message in asked):
+        if any(message["role"] != "assistant" and message.get("content") is None for message in asked):
             asked = []
         settings = with_field_names(nested(found.get("settings")) or {})
         settings |= {
@@ -188,7 +135,7 @@ class OpenTelemetry(Tracer):
             settings,
             found.get("output") or [message for message in messages if "is_reply" in message],
             place,
-            raw=found.get("kind") in ("text_completion", "completion"),
+            raw=found.get("raw", False),
             session=identifier(found.get("session")),
             model=identifier(found.get("model")),
             seen=logged_prompt({"prompt_tokens": found.get("seen")}),

@@ -89,6 +89,8 @@ class SGLang(Reader):
             request.get("text") or request.get("input_ids"),
             request.get("sampling_params") or {},
         )
+        if str(request.get("rid")).startswith("HEALTH_CHECK"):
+            raise Unusable("not_chat")
         reply = None if _is_cut(out.get("text")) else out.get("text")
         seen = logged_prompt({"prompt_token_ids": request.get("input_ids")}, out.get("meta_info"))
         is_whole = isinstance(prompt, str) and not _is_cut(prompt)
@@ -103,7 +105,7 @@ class SGLang(Reader):
         # A whole prompt that no body has came by /generate, unless it is that of a body which was skipped.
         elif self._unfinished > len(self._waiting) * is_whole:
             self._count(_FINISHED)
-        elif "embedding" in out or str(request.get("rid")).startswith("HEALTH_CHECK"):
+        elif "embedding" in out:
             raise Unusable("not_chat")
         elif not prompt or _is_cut(prompt):
             raise Unusable("sglang_cut" if prompt else "sglang_no_text")

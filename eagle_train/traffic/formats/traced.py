@@ -1,16 +1,16 @@
 """What tracers record of a call: whatever the application or its framework passed, much of it in strings."""
 
-import re
+from contextlib import suppress
 from typing import Any
 
+from eagle_train.records import Message
 from eagle_train.traffic.entry import JsonObject, Place
 from eagle_train.traffic.formats.calls import CallReader
-from eagle_train.traffic.markers import loss
-from eagle_train.traffic.messages import system_prompt, text_of, unpacked
-from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.messages import read_messages, system_prompt, text_of, unpacked
+from eagle_train.traffic.skips import ROW_FAULTS, Unusable
 from eagle_train.traffic.values import nested_or_text, with_field_names
 
-_CUT_JSON = re.compile(r"""\s*\[*\{\s*["']\w+["']: ?""")
+_ECHOED = "instructions", "tools", "previous_response_id"
 _NOT_SETTINGS = "system", "messages", "input", "prompt"
 """Among a tracer's parameters, `system` is the provider's name."""
 
@@ -19,9 +19,11 @@ def as_prompt(body: JsonObject) -> JsonObject:
     """Loggers wrap the prompt of a Completions request in a user's message, one for each of a batch."""
     if not isinstance(body.get("messages"), list):
         return body
-    prompts = [each if isinstance(each, str) else unpacked(each)["content"] for each in body["messages"]]
-    are_ids = [isinstance(each, list) and all(type(token) is int for token in each) for each in prompts]
-    prompts = [each if is_ids else text_of(each) for each, is_ids in zip(prompts, are_ids, strict=True)]
+    prompts = []
+    for message in body["messages"]:
+        fields = {"content": message} if isinstance(message, str) else unpacked(message)
+        prompt = fields["content"] or fields.get("parts") or fields.get("user")
+        prompts.append(prompt if isinstance(prompt, list) and type(prompt[0]) is int else text_of(prompt))
     return body | {"messages": None, "prompt": prompts}
 
 
@@ -29,6 +31,12 @@ def _is_item(logged: Any) -> bool:
     return isinstance(logged, dict) and str(logged.get("type")).endswith(
         ("_call", "_call_output", "reasoning")
     )
+
+
+def _opens_with(logged: list[Any], system: list[Message]) -> bool:
+    with suppress(*ROW_FAULTS):
+        return read_messages(logged[:1])[0] == system
+    return False
 
 
 def _with_messages(body: JsonObject, logged: list[Any]) -> JsonObject:
@@ -42,10 +50,10 @@ def _with_messages(body: JsonObject, logged: list[Any]) -> JsonObject:
             tools.append(tool)
         else:
             messages.append(message)
-    system = system_prompt(body.get("instructions"))
-    if system and messages and text_of(messages[0].get("content")) == system[0]["content"]:
-        system = []
-    return body | {"messages": system + messages, "tools": body.get("tools") or tools}
+    return body | {
+        "messages": system_prompt(body.get("instructions")) + messages,
+        "tools": body.get("tools") or tools,
+    }
 
 
 class Tracer(CallReader):
@@ -55,22 +63,21 @@ class Tracer(CallReader):
     def emit_trace(
         self, logged: Any, settings: JsonObject, output: Any, place: Place, *, raw: bool = False, **known: Any
     ) -> None:
-        body = {name: value for name, value in settings.items() if name not in _NOT_SETTINGS}
         logged, answer = nested_or_text(logged), nested_or_text(output)
-        if (
-            isinstance(answer, dict) and answer.get("object") == "response"
-        ):  # It repeats what it was asked with.
-            body = {
-                name: answer.get(name) for name in ("instructions", "tools", "previous_response_id")
-            } | body
+        answer = answer if isinstance(answer, dict) else {}
+        # The Responses API's answer repeats what it was asked with.
+        body = {name: answer.get(name) for name in _ECHOED if answer.get("object") == "response"}
+        body |= {
+            name: value for name, value in settings.items() if name not in _NOT_SETTINGS and value is not None
+        }
         if isinstance(logged, dict) and logged.keys().isdisjoint(("role", "lc")):
             body |= with_field_names(logged.get("config") or {}) | with_field_names(logged)
             body["system"] = body.get("system") or body.get("system_instruction")
             logged = body.pop("messages", None) or body.pop("contents", None) or body.pop("prompt", None)
-        if isinstance(logged, str) and _CUT_JSON.match(logged) and nested_or_text(logged) is logged:
-            raise Unusable(loss([logged], self.cut) or self.cut)
-        if isinstance(logged, dict):
-            logged = [logged]
+        logged = [logged] if isinstance(logged, dict) else self.whole(logged)
+        system = system_prompt(body.get("instructions"))
+        if system and isinstance(logged, list) and _opens_with(logged, system):
+            del body["instructions"]
         if isinstance(logged, list) and (any(map(_is_item, logged)) or body.get("previous_response_id")):
             body["input"] = logged
         elif isinstance(logged, list) and logged and not isinstance(logged[0], str):
@@ -79,5 +86,5 @@ class Tracer(CallReader):
             body |= {"prompt": logged, "system": body.get("system") or body.get("instructions")}
         elif not body.get("input"):
             raise Unusable(self.no_text)
-        raw = raw or (isinstance(answer, dict) and answer.get("object") == "text_completion")
+        raw = raw or answer.get("object") == "text_completion"
         self.emit_call(as_prompt(body) if raw else body, output, place, raw=raw, **known)
