@@ -76,6 +76,7 @@ def test_lists_of_strings(load):
     for text in (
         json.dumps(prompts),
         json.dumps(prompts, indent=2),
+        f"```json\n{json.dumps(prompts)}\n```\n",
         json.dumps({"prompts": prompts}),
         "\n".join(map(json.dumps, prompts)),
     ):

@@ -32,7 +32,7 @@ def is_document(preview: str) -> bool:
     first, newline, rest = preview[_end(_COMMENTS, preview, 0) :].partition("\n")
     first = first.rstrip()
     if _JSON_LIST.match(first) and not first.startswith("[[["):
-        return not (newline and first.endswith("]") and rest.strip())
+        return not (newline and first.endswith("]") and rest.strip(PADDING + "`"))
     if _JSON_STRING.fullmatch(first):
         return most_lines(preview, _JSON_STRING.fullmatch, 0.9)
     return first.startswith("{") and (first == "{" or (not first.endswith(("}", "},")) and _continues(rest)))

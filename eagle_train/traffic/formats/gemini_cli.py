@@ -11,9 +11,11 @@ from eagle_train.traffic.values import identifier, with_field_names
 
 def _logged(row: Row) -> list[Any]:
     """Its `thoughts` are summaries, and its notices were shown only to the user."""
+    if row["type"] in ("info", "warning", "error"):
+        return []
     if row["type"] != "gemini":
         is_command = isinstance(row["content"], str) and row["content"].startswith(("/", "?"))
-        return [{"role": "user", "content": row["content"]}] * (row["type"] == "user" and not is_command)
+        return [] if is_command else [{"role": row["type"], "content": row["content"]}]
     calls = row.get("tool_calls") or []
     results = [{"role": "tool", "content": call["result"]} for call in calls if call.get("result")]
     return [{"role": "assistant", "content": row.get("content"), "tool_calls": calls}, *results]

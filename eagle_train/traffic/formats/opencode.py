@@ -8,6 +8,7 @@ from eagle_train.traffic.messages import read_messages, tool_result
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import identifier
 
+_BOOKKEEPING = "step-start", "step-finish", "snapshot", "patch", "agent", "retry"
 _STANDS_FOR = {
     "compaction": "What did we do so far?",
     "subtask": "The following tool was executed by the user",
@@ -16,7 +17,7 @@ _STANDS_FOR = {
 
 
 def _step(role: str, parts: list[JsonObject]) -> list[Message]:
-    """Text files and folders are sent as text parts beside their own. Other parts are bookkeeping."""
+    """Text files and folders are sent as text parts beside their own."""
     content: list[object] = []
     results = []
     for part in parts:
@@ -27,7 +28,7 @@ def _step(role: str, parts: list[JsonObject]) -> list[Message]:
         elif kind == "tool":
             content.append({"type": "tool_use", "id": part["callID"], "name": part["tool"], **state})
             results.append(tool_result(state.get("output", state.get("error")), part["callID"]))
-        elif kind in _STANDS_FOR or (kind in ("text", "reasoning") and not part.get("ignored")):
+        elif kind not in _BOOKKEEPING and not part.get("ignored"):
             content.append(_STANDS_FOR.get(kind, part))
     return read_messages([{"role": role, "content": content}])[0] + results if content else []
 
