@@ -26,7 +26,7 @@ print(json.dumps([skipped, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/s
 SMALL = '{"prompt": "Hi"}'
 TURN = '{"role":"user","content":"ab"},{"role":"assistant","content":"cd"},'
 NESTED = json.dumps('{"name":"f","parameters":{"enum":[' + "{}," * 100_000 + '"ab",' * 340_000 + "1]}}")
-WIDE = MAX_ROW_CHARACTERS // 3
+WIDE = MAX_ROW_CHARACTERS // 4
 
 
 def lines(row: str) -> str:
@@ -57,6 +57,9 @@ ROWS: dict[str, Callable[[float], str]] = {
     "ASCII text": lambda share: said("a" * int(share * MAX_ROW_CHARACTERS)),
     "ASCII text with an escaped emoji": lambda share: said(
         "a" * int(share * MAX_ROW_CHARACTERS) + r"\ud83d\ude00"
+    ),
+    "accents with an escaped emoji": lambda share: said(
+        "é" * int(share * MAX_ROW_CHARACTERS * 2 / 3) + r"\ud83d\ude00"
     ),
     "emoji": lambda share: said("😀" * int(share * WIDE)),
     "empty objects": lambda share: '{"messages":[' + "{}," * int(share * MAX_ROW_SYMBOLS / 3) + "{}]}",

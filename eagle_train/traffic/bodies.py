@@ -6,13 +6,15 @@ from typing import Any
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, JsonObject
 from eagle_train.traffic.items import read_items
-from eagle_train.traffic.messages import assistant, read_messages, read_tools, system_prompt, text_of
+from eagle_train.traffic.messages import assistant, gist, read_messages, read_tools, system_prompt, text_of
 from eagle_train.traffic.parameters import is_on, read_constraints, read_sampling, read_template_kwargs
 from eagle_train.traffic.rendered import from_rendered, from_text
 from eagle_train.traffic.skips import ROW_FAULTS, Unusable
 from eagle_train.traffic.values import identifier, nested, nested_or_text
 
 SESSION_FIELDS = ("session_id", "conversation_id", "thread_id")
+_NOT_SAID = "usage", "usage_metadata", "generations", "toolCallId", "finishReason"
+"""JSON with one of these is a framework's record of a reply, and not the reply's text."""
 _INPUT_TOKENS = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
 """Anthropic's API counts cached tokens apart."""
 
@@ -40,8 +42,6 @@ def logged_prompt(*holders: Any) -> int | list[int] | None:
 
 def with_settings(entry: Entry, body: JsonObject) -> Entry:
     """Give `entry` the tools, sampling, switches, constraints, model and session that `body` names."""
-    if "extra_body" in body:
-        body = {**body, **(nested(body["extra_body"]) or {})}
     if tools := body.get("tools") or body.get("functions"):
         entry.tools = read_tools(tools)
     entry.sampling = read_sampling(body)
@@ -60,13 +60,15 @@ def _reply(response: Any) -> list[Message]:
         is_items = parsed[0].get("type") == "message" or ("type" in parsed[0] and "role" not in parsed[0])
         parsed = {"output": parsed} if is_items else parsed[0]
     if isinstance(parsed, dict):
-        if parsed.get("choices"):
-            parsed = parsed["choices"][0]
-            parsed = {"role": "assistant", **(parsed.get("message") or {"content": parsed["text"]})}
+        if choice := (parsed.get("choices") or parsed.get("candidates") or [None])[0]:
+            said = choice.get("message") or choice.get("content") or {"content": choice["text"]}
+            parsed = {"role": "assistant", **said}
         if isinstance(parsed.get("output"), list):
             return read_items(parsed["output"])
-        with suppress(*ROW_FAULTS if "role" not in parsed else ()):
+        if "role" in parsed or parsed.get("type") in ("ai", "constructor"):
             return read_messages([parsed])[0]
+        if not parsed.keys().isdisjoint(_NOT_SAID):
+            return []
     return [assistant(text_of(response))] if isinstance(response, str | int | float) else []
 
 
@@ -83,20 +85,19 @@ def _with_reply(entry: Entry, body: JsonObject, last: Any, response: Any) -> Ent
     """`last` is the request's last message as it was logged. An assistant's is the reply itself in a data set,
     and in a request it is part of the prompt: either begun for the target to go on with, or a finished turn."""
     messages, reply = entry.messages, read_reply(response) if response is not None else []
-    flags = body | (nested(body["extra_body"]) or {}) if "extra_body" in body else body
     if not messages or messages[-1]["role"] != "assistant":
         messages += reply
-        if flags.get("add_generation_prompt") is False and not reply:
+        if body.get("add_generation_prompt") is False and not reply:
             entry.options["add_generation_prompt"] = False
         return entry
     last = last if isinstance(last, dict) else {}
-    is_open = is_on(flags.get("continue_final_message")) or is_on(last.get("prefix") or last.get("partial"))
+    is_open = is_on(body.get("continue_final_message")) or is_on(last.get("prefix") or last.get("partial"))
     is_open |= "input" in body and last.get("status") in ("in_progress", "incomplete")
-    if reply and reply[0]["content"] == messages[-1]["content"] and not is_open:
+    if reply and gist(reply[0]) == gist(messages[-1]):
         return entry  # The logger's list of messages had been added to.
     answer = nested_or_text(response)
     is_open |= isinstance(answer, dict) and answer.get("type") == "message"  # So Anthropic's API has it.
-    if is_open or reply or is_on(flags.get("add_generation_prompt")):
+    if is_open or reply or is_on(body.get("add_generation_prompt")):
         entry.tail, entry.rendered_reply = messages.pop(), reply[0]["content"] if reply else None
         entry.options |= {"continue_final_message": is_open, "add_generation_prompt": not is_open}
     return entry
@@ -123,6 +124,8 @@ def from_body(body: JsonObject, response: Any = None, *, raw: bool = False) -> E
 
     A `prompt` is templated unless it is known to be `raw`, or has a template's markers already.
     """
+    if "extra_body" in body:
+        body = {**body, **(nested(body["extra_body"]) or {})}
     if body.get("images"):
         raise Unusable("images")
     if body.get("messages"):

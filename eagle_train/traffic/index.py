@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest as hash64
 
 from eagle_train.records import Message, constrains
 from eagle_train.traffic.entry import Entry, File, Place
-from eagle_train.traffic.messages import as_keyed
+from eagle_train.traffic.messages import as_keyed, gist
 from eagle_train.traffic.rendered import reply_starts
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import encode
@@ -44,14 +44,6 @@ def kept_reply(entry: Entry, end: int, last: bool, keep: bool | str) -> Message 
     if entry.rendered is None and end < len(entry.messages):
         return entry.messages[end]
     return {"role": "assistant", "content": entry.rendered_reply} if last and entry.rendered_reply else None
-
-
-def _gist(message: Message) -> bytes:
-    """What stays the same when a client sends a reply back: not its reasoning, spacing or call ids."""
-    text: bytes = message["content"].rpartition("</think>")[2].strip().encode()
-    if "tool_calls" in message:
-        return text + encode([call["function"] for call in message["tool_calls"]])
-    return text
 
 
 def _traits(entry: Entry, replied: bool) -> int:
@@ -108,10 +100,10 @@ class Indexer:
         for end in ends:
             for message in map(as_keyed, messages[start:end]):
                 role, content = message["role"], message["content"]
-                gist = _gist(message) if role == "assistant" else content.encode()
-                history = hash64(gist, history ^ _ROLE_SEEDS[role])
+                said = gist(message) if role == "assistant" else content.encode()
+                history = hash64(said, history ^ _ROLE_SEEDS[role])
                 exact = hash64(
-                    gist if len(message) == 2 and role != "assistant" else encode(message),
+                    said if len(message) == 2 and role != "assistant" else encode(message),
                     exact ^ _ROLE_SEEDS[role],
                 )
                 characters += len(content)

@@ -7,7 +7,7 @@ from eagle_train.traffic.messages import assistant, read_messages, tool_call, to
 from eagle_train.traffic.skips import Unusable
 
 
-def _extend_turn(messages: list[Message], more: Message) -> None:
+def extend_turn(messages: list[Message], more: Message) -> None:
     """Adjacent reasoning, text and calls are one assistant turn."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append(more)
@@ -25,19 +25,19 @@ def add_item(messages: list[Message], item: dict[str, Any]) -> None:
     if kind == "message":
         for message in read_messages([item])[0]:
             if message["role"] == "assistant":
-                _extend_turn(messages, message)
+                extend_turn(messages, message)
             else:
                 messages.append(message)
     elif kind == "reasoning":
         # Its summary and its encrypted form are not the text that was generated.
         if text := "".join(part["text"] for part in item.get("content") or ()):
-            _extend_turn(messages, assistant("", text))
-    elif kind.endswith("_call_output"):
-        messages.append(tool_result(item.get("output"), item.get("call_id")))
+            extend_turn(messages, assistant("", text))
+    elif kind.endswith("_output"):
+        messages.append(tool_result(item.get("output", item.get("tools")), item.get("call_id")))
     elif kind.endswith("_call") and item.get("call_id"):
         arguments = {"input": item["input"]} if "input" in item else item.get("arguments", item.get("action"))
         call = tool_call(item.get("name") or kind.removesuffix("_call"), arguments, item["call_id"])
-        _extend_turn(messages, assistant("", None, [call]))
+        extend_turn(messages, assistant("", None, [call]))
     elif kind == "item_reference":
         raise Unusable("missing_history")
     elif not (kind.endswith("_call") or kind.startswith(("mcp_", "ghost_"))):  # The server's own, or a note.

@@ -6,7 +6,15 @@ from typing import Any
 
 from eagle_train.records import Message
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import field_name, nested, nested_or_text, parse_exactly, with_field_names
+from eagle_train.traffic.values import (
+    encode,
+    field_name,
+    first,
+    nested,
+    nested_or_text,
+    parse_exactly,
+    with_field_names,
+)
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -28,6 +36,14 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 def as_keyed(message: Message) -> Message:
     """Only a template tells a developer message from a system one. Keys, folding and splits do not."""
     return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def gist(message: Message) -> bytes:
+    """What stays the same when a client sends a reply back: not its reasoning, spacing or call ids."""
+    text: bytes = message["content"].rpartition("</think>")[2].strip().encode()
+    if "tool_calls" in message:
+        return text + encode([call["function"] for call in message["tool_calls"]])
+    return text
 
 
 def positions(messages: list[Message], role: str) -> tuple[int, ...]:
@@ -68,13 +84,9 @@ def _is_media(kind: str) -> bool:
     return any(word in kind for word in _MEDIA_WORDS)
 
 
-def _first(fields: dict[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
-
-
 def _typed(part: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A part's kind and its fields. Gemini and Bedrock name the kind by the field that holds the others."""
-    part = with_field_names(part.get("message_content", part))
+    part = with_field_names(part | part.get("message_content", {}))
     if kind := part.get("type"):
         return field_name(str(kind)), part
     if kind := next((name for name in (*_CALLS, *_RESULTS) if isinstance(part.get(name), dict)), None):
@@ -100,7 +112,7 @@ def _part_text(part: Any) -> str:
     kind, part = _typed(part)
     if kind not in _TEXT_PARTS:
         raise Unusable("images" if _is_media(kind) else "unsupported_content")
-    if part.keys().isdisjoint(("text", "content", "value", "refusal")):
+    if len(part) > 1 and part.keys().isdisjoint(("text", "content", "value", "refusal")):
         raise Unusable("bad_shape")
     return text_of(part.get("text") or part.get("content") or part.get("value") or part.get("refusal"))
 
@@ -127,20 +139,20 @@ def system_prompt(content: Any) -> list[Message]:
 
 def _call(logged: Any) -> dict[str, Any]:
     call = with_field_names(nested(logged))
-    call = nested(_first(call, "tool_call", "value")) or call
+    call = nested(first(call, "tool_call", "value")) or call
     function = call.get("function") or call
-    arguments = _first(call | function, "arguments", "input", "args")
-    call_id = _first(call, "call_id", "tool_call_id", "tool_use_id", "id")
-    return tool_call(_first(function, "name", "tool_name"), arguments, call_id)
+    arguments = first(call | function, "arguments", "input", "args")
+    call_id = first(call, "call_id", "tool_call_id", "tool_use_id", "id")
+    return tool_call(first(function, "name", "tool_name"), arguments, call_id)
 
 
 def _result(kind: str, part: dict[str, Any]) -> Message:
-    answer = _first(part, "content", "response", "result", "output", "value")
+    answer = first(part, "content", "response", "result", "output", "value")
     if isinstance(answer, dict) and "output" in part and answer.keys() == {"type", "value"}:  # Vercel's
         answer = answer["value"]
     elif isinstance(answer, dict) and kind == "function_response" and answer.keys() == {"output"}:
         answer = answer["output"]
-    return tool_result(answer, _first(part, "tool_use_id", "tool_call_id", "id"))
+    return tool_result(answer, first(part, "tool_use_id", "tool_call_id", "id"))
 
 
 def _sort_parts(content: Any, role: str) -> tuple[list[str], str, list[dict[str, Any]], list[Message]]:
@@ -149,7 +161,7 @@ def _sort_parts(content: Any, role: str) -> tuple[list[str], str, list[dict[str,
     for part in content if isinstance(content, list) else [content]:
         kind, fields = _typed(part) if isinstance(part, dict) else ("text", {})
         if kind in _THOUGHTS:
-            reasoning += text_of(_first(fields, "thinking", "reasoning", "content", "text", "value"))
+            reasoning += text_of(first(fields, "thinking", "reasoning", "content", "text", "value"))
         elif kind in _CALLS:
             calls.append(_call(fields))
         elif kind in _RESULTS:
@@ -171,16 +183,32 @@ def _flat(raw: Any) -> dict[str, Any]:
     elif "role" not in raw and isinstance(inner := raw.get("data", raw.get("message")), dict):
         raw = {"type": raw.get("type"), "content": None} | inner
     raw = raw if "role" in raw and "content" in raw and len(raw) == 2 else with_field_names(raw)
+    if "role" not in raw and str(raw.get("type")).lower().startswith(
+        "tool"
+    ):  # LangChain sends no tool's name.
+        raw = raw | {"name": None}
     more = raw.get("additional_kwargs")
     return raw | {name: value for name, value in more.items() if not raw.get(name)} if more else raw
 
 
+def _block(part: Any) -> Any:
+    """OpenLLMetry writes a block that it does not know as a text part."""
+    inner = (
+        nested_or_text(part.get("content")) if isinstance(part, dict) and part.get("type") == "text" else None
+    )
+    return (
+        inner if isinstance(inner, dict) and str(inner.get("type")) in _CALLS | _RESULTS | _THOUGHTS else part
+    )
+
+
 def unpacked(raw: Any) -> dict[str, Any]:
-    """For tracers and tables, which hold a list of parts as JSON. In a request's own body, that would be text."""
+    """For tracers and tables, which hold parts as JSON. In a request's own body, that would be text."""
     raw = _flat(raw)
-    parts = nested_or_text(raw.get("content"))
-    is_parts = parts and _is_parts(parts, _TEXT_PARTS | _THOUGHTS | _CALLS | _RESULTS)
-    return raw | {"content": parts if is_parts else raw.get("content")}
+    parts = nested_or_text(content := raw.get("content"))
+    if parts and _is_parts(parts, _TEXT_PARTS | _THOUGHTS | _CALLS | _RESULTS):
+        is_listing = raw.get("role") == "tool" and any(part.get("type") == "file" for part in parts)
+        content = content if is_listing else parts
+    return raw | {"content": list(map(_block, raw["parts"])) if "parts" in raw and not content else content}
 
 
 def _convert(raw: dict[str, Any]) -> list[Message]:
@@ -211,8 +239,8 @@ def _convert(raw: dict[str, Any]) -> list[Message]:
                 {"name": raw["function_call_name"], "arguments": raw.get("function_call_arguments_json")}
             ]
         beside = list(map(_call, nested(raw.get("tool_calls")) or legacy))
-        # LangChain has each call both among the parts and beside them.
-        calls = [call for call in calls if all(call["id"] != other["id"] for other in beside)] + beside
+        # LangChain has each call twice, among the parts and beside them.
+        calls = beside or list({call["id"] or at: call for at, call in enumerate(calls)}.values())
         reasoning = text_of(raw.get("reasoning_content") or raw.get("reasoning") or reasoning)
         message = assistant(text or text_of(raw.get("refusal")), reasoning, calls)
     elif results and not texts:
@@ -253,7 +281,7 @@ def read_messages(logged: Iterable[Any]) -> tuple[list[Message], tuple[int, ...]
             messages.append({"role": raw["role"], "content": raw["content"]})
         else:
             messages += _convert(raw := _flat(raw))
-            if _first(raw, "weight", "loss_weight") == 0 and messages[-1]["role"] == "assistant":
+            if first(raw, "weight", "loss_weight") == 0 and messages[-1]["role"] == "assistant":
                 context_only.append(len(messages) - 1)
     return messages, tuple(context_only)
 
@@ -269,7 +297,7 @@ def read_tools(logged: Any) -> list[dict[str, Any]] | None:
         if isinstance(tool.get("function"), dict):
             tools.append(tool)
         elif (fields := with_field_names(tool)).get("name"):
-            schema = nested(_first(fields, "parameters", "input_schema", "parameters_json_schema"))
+            schema = nested(first(fields, "parameters", "input_schema", "parameters_json_schema"))
             function = {
                 "name": fields["name"],
                 "description": fields.get("description"),

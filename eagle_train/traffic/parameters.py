@@ -29,7 +29,6 @@ _NAMES = {
 _THOUSANDS = re.compile(r"\d+\.\d{3}")
 """As in "2.000", which is 2 or 2000."""
 _UNSET = ("", "none", "null", "nan")
-_OFF = ("", "null", "nan", "false", "0")
 _PASSED_ON = "bad_words", "ignore_eos", "logit_bias", "min_tokens", "stop_token_ids"
 _FORMATS = "response_format", "text", "output_config", "output_format"
 _STRUCTURES = "json", "regex", "choice", "grammar"
@@ -125,11 +124,11 @@ def read_constraints(body: JsonObject, has_tools: bool) -> JsonObject:
     """What restricts the reply's tokens, beside its sampling and its stop strings."""
     if not (names := _CONSTRAINTS & body.keys()):
         return {}
-    given = {name: nested_or_text(body[name]) for name in names if str(body[name]).lower() not in _OFF}
+    given = {name: nested_or_text(body[name]) for name in names}
     structure = {name: given.get(f"guided_{name}") for name in _STRUCTURES} | (
         given.get("structured_outputs") or {}
     )
-    found = {name: given.get(name) for name in _PASSED_ON} | {
+    found = {name: given[name] for name in _PASSED_ON if not isinstance(given.get(name, ""), str)} | {
         "tool_choice": has_tools and _tool_choice(given.get("tool_choice") or given.get("function_call")),
         "response_format": next(filter(None, (_response_format(given.get(name)) for name in _FORMATS)), None),
         "structured_outputs": {

@@ -12,8 +12,8 @@ from eagle_train.errors import InputError
 from eagle_train.progress import SECONDS_BETWEEN_LINES, log
 from eagle_train.recipe.traffic import TrafficSettings
 from eagle_train.traffic.containers import IS_LOG, read_rows
-from eagle_train.traffic.containers.envelopes import LOGGED, frame_rows, page_rows
-from eagle_train.traffic.containers.json_text import LOG_LINE, PADDING, line_values
+from eagle_train.traffic.containers.envelopes import CALL, frame_rows, logged_value, page_rows
+from eagle_train.traffic.containers.json_text import PADDING, line_values
 from eagle_train.traffic.containers.paths import expand, is_read
 from eagle_train.traffic.entry import Entry, File, Place, Row
 from eagle_train.traffic.formats import READERS
@@ -28,6 +28,7 @@ from eagle_train.traffic.spool import Shelf, Spool
 from eagle_train.traffic.values import field_name, with_field_names
 
 _SPEAKERS = {"role", "from", "lc"}
+_OBJECT = re.compile(r"""\{["']""")
 _ENGINE = re.compile(r"\((?:APIServer|EngineCore|Worker)|\d\d \[[\w/.]+\.py:\d+\] |obj=")
 """vLLM and SGLang print JSON that is no request, and requests that their readers take from other lines."""
 
@@ -75,25 +76,28 @@ class Reading:
         return next((reader for reader in self._readers if reader.claims(fields)), None)
 
     def _is_row(self, names: Sequence[str]) -> bool:
-        return self._detect(names) is not None
+        """Of a format, or of a log that was exported with a time and a message for each line."""
+        is_log = "message" in map(field_name, names) and any("time" in name.lower() for name in names)
+        return is_log or self._detect(names) is not None
 
     def _row(self, logged: Row, place: Place) -> None:
-        rows = frame_rows(logged)
-        if rows is None:
+        if "record" in logged and "text" in logged and isinstance(logged["record"], dict):  # Loguru's
+            logged = logged["record"].get("extra", {}) | {"message": logged["record"]["message"]}
+        if (rows := frame_rows(logged)) is None:
             row = with_field_names(logged)
-            if reader := next(
-                (each for each in self._choosy if each.wants(row)), self._reader_for(tuple(logged))
-            ):
+            wanting = (reader for reader in self._choosy if reader.wants(row))
+            if reader := next(wanting, None) or self._reader_for(tuple(logged)):
                 reader.read(row, place)
                 return
             rows = page_rows(logged, lambda names: self._is_row(names) or "message" in names)
         if rows is not None:
             for each in rows:
                 self._value(each, place)
-        elif inner := next((row[name] for name in LOGGED if isinstance(row.get(name), str | dict)), None):
-            self.take(inner, place)
-        else:
+            return
+        inner = logged_value(row)
+        if not inner or CALL.search(repr([value for value in row.values() if value is not inner])):
             raise Unusable("unknown_format")
+        self.take(inner, place)
 
     def take(self, value: Any, place: Place) -> None:
         """What a logger's record holds."""
@@ -106,13 +110,14 @@ class Reading:
     def _line(self, line: str, place: Place, reason: str) -> None:
         if any(reader.read_line(line, place) for reader in self._line_readers):
             self._is_log = True
-        elif not LOG_LINE.match(line):
-            # In a log, too, the end of a JSON row is the trace of a request.
-            (self.skips if line.endswith("}") and '":' in line else self._strays).add(reason, place)
-        elif (at := line.find('{"')) >= 0 and not _ENGINE.search(line, 0, at):
-            self.take(line[at:], place)
-        else:
+        elif line.endswith("}") and line.count("}") > line.count("{") and '":' in line:  # A row's end.
+            self.skip(reason, place)
+        elif not CALL.search(line) or _ENGINE.search(line, 0, 300):
             self._strays.add(reason, place)
+        elif start := _OBJECT.search(line):
+            self.take(next(line_values(line[start.start() :])), place)
+        else:
+            self.skip(reason, place)
 
     def _value(self, value: Any, place: Place, stray: str = "malformed") -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 from eagle_train.traffic.entry import Place
 
 MAX_ROW_CHARACTERS = 32 * 2**20
-"""A third of that for text beyond ASCII, which Python holds in up to four bytes a character."""
+"""Of ASCII. Fewer of other text, which takes up to four bytes a character both in memory and as UTF-8."""
 MAX_ROW_SYMBOLS = 2_500_000
 """Strings, numbers and punctuation marks. An empty object is three characters, and takes 70 bytes."""
 MAX_DEPTH = 250

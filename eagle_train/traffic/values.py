@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 import warnings
 from functools import lru_cache
 from itertools import islice
@@ -34,11 +35,18 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, int | float) else None
 
 
+def is_too_large(text: str) -> bool:
+    if text.isascii() or len(text) <= MAX_ROW_CHARACTERS // 8:
+        return len(text) - text.endswith("\n") > MAX_ROW_CHARACTERS
+    size, most = sys.getsizeof(text), 2 * MAX_ROW_CHARACTERS
+    return size > most or size + len(text.encode(errors="replace")) > most
+
+
 def is_too_long(text: str, most: int = MAX_ROW_SYMBOLS) -> bool:
     """Whether parsing it would take too much memory."""
     if len(text) <= most:
         return False
-    if len(text) > MAX_ROW_CHARACTERS // (1 if text.isascii() else 3):
+    if is_too_large(text):
         return True
     # Its strings may hold JSON too, as a tool call's arguments do.
     containers = text.count("{") + text.count("[")
@@ -144,3 +152,8 @@ def with_field_names(fields: JsonObject) -> JsonObject:
 
 def identifier(value: Any) -> str | None:
     return str(value).strip() or None if isinstance(value, str | int | float) else None
+
+
+def first(fields: JsonObject, *names: str) -> Any:
+    """The first of these fields that has a value."""
+    return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)

@@ -110,13 +110,15 @@ def test_tools_turns_and_switches_reach_the_template(target):
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "y"},
     ]
-    request = Request("k", "c", messages, [{"type": "function"}], {"thinking": True})
+    request = Request(
+        "k", "c", messages, [{"function": {"name": "f"}, "type": "function"}], {"thinking": True}
+    )
     (sample,) = of_kind(
         teacher_of(target, chat_template_kwargs={"thinking": False}).generate([request]), Sample
     ).values()
     assert transformers.AutoTokenizer.from_pretrained(target).decode(sample.prompt) == (
-        '<|start|>tools [{"type": "function"}]<|end|><|start|>u x<|end|>'
-        '<|start|>a {"name": "f", "arguments": {"b": 1}}<|end|><|start|>t y<|end|><|start|>a <think>'
+        '<|start|>tools [{"type": "function", "function": {"name": "f", "description": null, "parameters": null}}]'
+        '<|end|><|start|>u x<|end|><|start|>a {"arguments": {"b": 1}, "name": "f"}<|end|><|start|>t y<|end|><|start|>a <think>'
     )
 
 

@@ -18,7 +18,7 @@ PROMPTS = [f"Question {number}" for number in range(1000)]
         ("\t", {108: '"Tall, she said'}, []),
         ("\t", {108: '"Tall" she said', 500: '"Short'}, []),
         ("\t", {108: '"Tall', 900: 'A nail of 12"'}, []),
-        ("\t", {108: '"Tall', 109: 'A nail of 12"'}, []),
+        ("\t", {108: '"Tall', 110: 'A nail of 12"'}, []),
         (",", {108: '"Tall'}, [108]),
         (";", {108: '"Tall', 900: 'A nail of 12"'}, [108]),
     ],
@@ -33,8 +33,15 @@ def test_a_stray_quote_costs_at_most_its_own_row(load, delimiter, strays, lost):
     assert found.summary["rows"] == {"found": 1000, "used": 1000 - len(lost)}
 
 
+def test_two_stray_quotes_around_uneven_rows(load):
+    rows = ['"Tall\tok', "", "No reply", *(f"{prompt}\tok" for prompt in PROMPTS), 'A nail of 12"\tok']
+    found = load("\n".join(["prompt\treply", *rows]), suffix=".tsv")
+    assert (len(found.requests), found.lines) == (1002, {"malformed": [4]})
+
+
 def test_quoted_cells_still_span_lines_and_a_cut_one_gives_no_prompts(load):
     code, verse = "def f():\n\treturn 1", "Roses,\nviolets,\nsugar"
+    assert load('prompt\treply\n"a\tb\nc"\tok\n', suffix=".tsv").prompts == [["a\tb\nc"]]
     assert load(f'id\tprompt\n1\t"{code}"\n', suffix=".tsv").prompts == [[code]]
     found = load(f'prompt,reply\n"{verse}",ok\n"Cut here\nand here\nand here', suffix=".csv")
     assert (found.prompts, found.lines) == ([[verse]], {"malformed": [5, 6, 7]})
@@ -66,7 +73,8 @@ def test_a_prompt_on_each_line(load):
     for suffix in (".txt", ""):
         found = load("\ufeff" + "\r\n\r\n".join(prompts), suffix=suffix)
         assert (found.prompts, found.skipped) == ([[prompt] for prompt in prompts], {})
-    assert load("Short\nWhy does it print ERROR at 12:30:00?\n", suffix=".txt").summary["requests"] == 2
+    for few in (["Meet at 10:30:00?", "Shorten, text", "Hi"], ["cat | wc does what?", "ls | wc does what?"]):
+        assert load("\n".join(few), suffix=".txt").prompts == [[prompt] for prompt in few]
     with pytest.raises(InputError):
         load("2026-05-06 07:08:09 Started\nTraceback\n2026-05-06 07:08:10 Stopped\n", suffix=".txt")
 
@@ -104,10 +112,15 @@ def test_rows_that_only_resemble_an_agents_notes_are_not_lost(load, chat):
     rows = [
         {"type": "chat", "session_id": "s", "question": "asked"},
         {"type": "chat", "session_id": "s", "query": "unknown"},
-        {"type": "llm_call", "payload": chat("wrapped")},
+        {"type": "llm-call", "session_id": "s", "message": "Called", "payload": chat("wrapped")},
+        {"prompt": "a column", "llm.model": "m", "gen_ai.system": "x"},
+        {"message": "Called", "extra": {"deep": [chat("hidden")]}},
     ]
     found = load(rows)
-    assert (found.prompts, found.lines) == ([["asked"], ["wrapped"]], {"unknown_format": [2]})
+    assert (found.prompts, found.lines) == (
+        [["asked"], ["wrapped"], ["a column"]],
+        {"unknown_format": [2, 5]},
+    )
 
 
 def test_calls_that_generate_nothing(load, chat):
@@ -115,10 +128,12 @@ def test_calls_that_generate_nothing(load, chat):
         {"path": "/tokenize", "request": {"model": "m", "prompt": "a"}},
         {"request": {"url": "http://llm/v1/messages/count_tokens", "body": chat("b")}},
         {"request": chat("c"), "response": {"count": 1, "max_model_len": 9, "tokens": [1]}},
-        {"url": "https://example.org/score", "prompt": "a page"},
+        {"url": "/v1/embeddings", "body": {"input": "d"}},
+        {"request": {"input": "e"}, "response": {"data": [{"embedding": [0.1]}]}},
+        {"path": "/data/images/cat", "url": "https://example.org/score", "prompt": "a page"},
     ]
     found = load(rows)
-    assert (found.prompts, found.lines) == ([["a page"]], {"not_chat": [1, 2, 3]})
+    assert (found.prompts, found.lines) == ([["a page"]], {"not_chat": [1, 2, 3, 4, 5]})
 
 
 @pytest.mark.parametrize(
@@ -153,3 +168,10 @@ def test_a_large_parquet_row_costs_only_itself(load):
     pyarrow.parquet.write_table(pyarrow.table({"prompt": texts}), data)
     found = load(data.getvalue())
     assert (found.prompts, found.lines) == ([[texts[0]], ["c"]], {"too_long": [2]})
+
+
+@pytest.mark.parametrize(("letter", "most"), [("a", 3200), ("é", 2133), ("你", 1280), ("😀", 800)])
+def test_wider_text_has_a_lower_limit(load, monkeypatch, letter, most):
+    monkeypatch.setattr(values, "MAX_ROW_CHARACTERS", 3200)
+    found = load("\n".join(letter * size for size in (most - 40, most + 1)), suffix=".txt")
+    assert (len(found.rows), found.lines) == (1, {"too_long": [2]})

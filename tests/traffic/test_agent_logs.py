@@ -261,3 +261,37 @@ def test_opencode_steps_and_compaction(load, chat):
     assert found.prompts == [first[:1], first[:3], first, [asked, "So far", "Go on"], ["A chat row"]]
     assert found.requests[1].messages[1]["reasoning_content"] == "Hm"
     assert found.skipped == {"images": 1}
+
+
+def test_claude_code_shows_the_model_what_was_typed_meanwhile(load):
+    queued = {"type": "queued_command", "prompt": "Call it baz"}
+    rows = [
+        line("1", None, "user", "Rename"),
+        line("2", "1", "assistant", use("x"), "m"),
+        line("3", "2", "user", result("x", "X")),
+        {"uuid": "4", "parentUuid": "3", "sessionId": "s", "type": "attachment", "attachment": queued},
+        line("5", "4", "assistant", "Done", "n"),
+    ]
+    assert load(rows).prompts == [["Rename"], ["Rename", "", "X", "Call it baz"]]
+
+
+def test_gemini_cli_tells_a_command_from_a_prompt_by_the_answer(load):
+    said = [("user", "/* c */ Explain"), ("gemini", "A comment"), ("user", [{"text": "/quit"}])]
+    rows = [{"id": str(at), "type": kind, "content": content} for at, (kind, content) in enumerate(said)]
+    assert load([{"sessionId": "s", "projectHash": "0"}, *rows]).texts == [["/* c */ Explain", "A comment"]]
+
+
+def test_opencode_prunes_a_result_only_for_later_turns(load):
+    state = {"input": {}, "output": "Long", "time": {"compacted": 5}}
+    parts = [{"type": "tool", "callID": "c", "tool": "read", "state": state}, {"type": "step-start"}]
+    said = [("user", 1, [], "Read"), ("assistant", 2, parts, "Done"), ("user", 9, [], "Next")]
+    messages = [
+        {"info": {"role": role, "time": {"created": time}}, "parts": [*more, {"type": "text", "text": text}]}
+        for role, time, more, text in said
+    ]
+    later = ["Read", "", "[Old tool result content cleared]", "Done", "Next"]
+    assert load([{"info": {"id": "s"}, "messages": messages}]).prompts == [
+        ["Read"],
+        ["Read", "", "Long"],
+        later,
+    ]

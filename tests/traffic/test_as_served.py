@@ -28,6 +28,14 @@ def twice(load, rows, **settings):
     [
         BODY,
         {"request": BODY},
+        {"method": "POST", "url": "/v1/completions", "body": {"prompt": "def add("}},
+        {
+            "type": "GENERATION",
+            "traceId": "t",
+            "name": "OpenAI-generation",
+            "input": "def add(",
+            "output": "a",
+        },
         {"endpoint": "/v1/completions", "prompt": "def add("},
         {"prompt": "def add(", "response": TEXT},
         {"custom_id": "1", "url": "/v1/completions", "body": BODY},
@@ -50,7 +58,10 @@ def test_a_completions_prompt_is_not_templated(load, row):
 
 def test_a_data_sets_prompt_still_is(load):
     rows = [{"prompt": "a", "model": "m"}, BODY | {"response": "b"}, {"request": {"prompt": "c"}}]
-    assert load(rows).prompts == [["a"], ["def add("], ["c"]]
+    rows += [BODY | {"system": "Rules"}, {"prompt": "d", "url": "https://example.org/api/completions"}]
+    rows += [{"request": {"model": "m", "prompt": "e"}, "response": {"response": "E", "done": True}}]
+    assert load(rows).prompts == [["a"], ["def add("], ["c"], ["Rules", "def add("], ["d"], ["e"]]
+    assert load("prompt,model,max_tokens\nf,m,9\n", suffix=".csv").prompts == [["f"]]
 
 
 def test_each_prompt_of_a_batch_is_a_request(load):
@@ -73,6 +84,13 @@ def test_a_prefill_is_continued(load, chat):
         {"request": prefilled(chat) | {"extra_body": OPEN}, "response": reply("Figs")},
         {"call_type": "completion", **prefilled(chat, prefix=True), "response": reply("Figs")},
         {"request": prefilled(chat), "response": {"type": "message", "role": "assistant", "content": "Figs"}},
+        {"call_type": "anthropic_messages", **prefilled(chat), "response": reply("Figs")},
+        {"path": "/v1/messages", "body": prefilled(chat), "response": "Figs"},
+        {
+            "gen_ai.system": "anthropic",
+            "gen_ai.prompt": prefilled(chat)["messages"],
+            "gen_ai.completion": "Figs",
+        },
         {"input": prefilled(chat, status="incomplete")["messages"], "output": "Figs"},
     ]
     for row in rows:
@@ -91,7 +109,7 @@ def test_a_prefilled_turn_folds_with_the_next_and_is_asked_once(load, chat):
 def test_a_request_may_end_with_a_finished_turn_and_a_logger_may_add_the_reply(load, chat):
     rows = [
         {"request": chat("a", "A"), "response": reply("More")},
-        {"request": chat("b", "B"), "response": reply("B")},
+        {"request": chat("b", "B"), "response": reply("B\n")},
     ]
     found = twice(load, [*rows, chat("c", "C")])
     assert found.prompts == [["a", "A"], ["b"], ["c"]]

@@ -150,7 +150,8 @@ def test_a_row_past_the_size_limit_is_skipped(load, chat, monkeypatch):
 
 
 def test_a_line_may_be_as_long_as_the_limit(monkeypatch):
-    monkeypatch.setattr(streams, "MAX_ROW_CHARACTERS", 3)
+    for module in (streams, values):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 3)
     lines = streams.lines(io.StringIO("abc\nabcd\n\nabc"))
     assert [getattr(line, "reason", line) for line in lines] == ["abc\n", "too_long", "\n", "abc"]
 

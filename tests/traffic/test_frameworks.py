@@ -275,3 +275,66 @@ def test_settings_that_tracers_write_for_unset(load):
     settings = {"maxTokens": -1, "stop": '{"arrayValue":{}}', "seed": '{"intValue":"4"}', "system": "openai"}
     (request,) = load([generation([USER], modelParameters=settings)]).requests
     assert (request.messages, request.sampling) == ([USER], Sampling(seed=4))
+
+
+def test_the_request_as_it_was_sent_wins_over_a_flat_copy_unless_it_was_cut(load):
+    def traced(text, limit=None, **body):
+        sent = json.dumps({"model": "m", "messages": [{"role": "user", "content": text}], **body})[:limit]
+        flat = flattened([{"message": {"role": "user", "content": text[:limit]}}], "llm.input_messages")
+        return span(flat | {"openinference.span.kind": "LLM", "input.value": sent})
+
+    blocks = json.dumps([{"type": "text", "text": "as a user typed it"}])
+    found = load([traced(blocks, tools=[TOOL]), traced("x" * 99, 80), traced("y" * 79, 80)])
+    assert [(r.messages[0]["content"], r.tools) for r in found.requests] == [
+        (blocks, [TOOL]),
+        ("y" * 79, None),
+    ]
+    assert found.lines == {"otel_cut": [2]}
+
+
+def test_calls_that_a_tracer_split_or_wrote_as_text_are_one_turn(load):
+    other = USE | {"id": "c8"}
+    texts = [{"type": "text", "content": text} for text in ("Wait.", json.dumps(USE), json.dumps(other))]
+    split = [
+        {"role": "assistant", "content": "Wait.", "tool_calls": [SENT]},
+        {"role": "assistant", "content": [other]},
+    ]
+    for turn in (split, [{"role": "assistant", "parts": [*texts, USE, other]}]):
+        said = load([span({"gen_ai.input.messages": [USER, *turn, RESULT]})]).requests[1].messages
+        assert said[1:] == [CALLED | {"content": "Wait.", "tool_calls": [CALL, CALL | {"id": "c8"}]}, RESULT]
+
+
+def test_a_call_within_another_counts_once(load):
+    spans = [
+        span({"gen_ai.operation.name": "chat"}, spanId="b", parentSpanId="a"),
+        span({"gen_ai.prompt": "q"}, spanId="a"),
+    ]
+    assert load(spans).summary["rows"] == {"found": 1, "used": 1}
+    inner = generation(
+        [USER], name="ai.generateText.doGenerate", parentObservationId="1", metadata={"tools": [TOOL]}
+    )
+    found = load([generation({"prompt": USER["content"]}, name="ai.generateText", id="1"), inner])
+    assert ([request.tools for request in found.requests], found.lines) == ([[TOOL]], {"duplicate": [1]})
+
+
+def test_a_frameworks_record_of_a_reply_is_not_its_text(load):
+    outputs = {
+        "a": {"candidates": [{"content": {"role": "model", "parts": [{"text": "A"}]}}], "usage_metadata": {}},
+        "b": [{"toolCallId": "c7", "toolName": "stock"}],
+        "c": {"city": "Oslo"},
+    }
+    found = load([generation(text, output=json.dumps(output)) for text, output in outputs.items()])
+    assert found.texts == [["a", "A"], ["b"], ["c", '{"city": "Oslo"}']]
+
+
+def test_inputs_that_a_tracer_could_not_write_are_counted(load):
+    rows = [
+        span({"gen_ai.input.messages": [{"role": "user", "parts": [{"type": "text"}]}]}),
+        span({"gen_ai.prompt": "q", "gen_ai.system_instructions": '[{"type": "text", "content": "Be br'}),
+        generation("<not serializable object of type: Prompt>"),
+        generation([{"role": "user", "content": "See @@@langfuseMedia:type=image/png|id=1@@@"}]),
+        generation('{"name": "Ada"} is this valid?'),
+    ]
+    found = load(rows)
+    assert found.lines == {"otel_no_text": [1], "otel_cut": [2], "langfuse_no_text": [3], "images": [4]}
+    assert found.prompts == [['{"name": "Ada"} is this valid?']]

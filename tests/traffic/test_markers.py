@@ -48,6 +48,10 @@ def asked(text, role="user"):
     ],
 )
 def test_a_mark_is_known_in_any_log_and_its_setting_is_named(load, write, text, reason, setting):
+    if reason == "logger_redacted" and write in OTHERS.values():  # A tool or a person may have written it.
+        found = load([write(asked(text)), write(asked(text, "tool"))])
+        assert found.prompts == [[text], ["Hi", text]][text == "[REDACTED]" :]
+        return
     for role in ("user", "tool"):
         found = load([write(asked("Fine")), write(asked(text, role))])
         assert (found.prompts, found.lines) == ([["Fine"]], {reason: [2]})

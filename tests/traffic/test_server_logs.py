@@ -1,5 +1,6 @@
 """Gateways, tracing, and the engines' request logs."""
 
+import base64
 import json
 from dataclasses import replace
 from unittest.mock import ANY
@@ -280,3 +281,22 @@ def test_more_requests_than_are_held_at_once(load, chat, monkeypatch, limit):
     lines = [line for at in range(50) for line in (body(at, chat(f"q{at}")), received(f"chatcmpl-{at}"))]
     found = load(log(*lines), suffix=".log")
     assert ([r.sampling.max_tokens for r in found.requests], found.skipped) == ([8] * 50, {})
+
+
+def test_litellm_chains_responses_by_the_id_that_it_wraps(load):
+    wrapped = "resp_" + base64.b64encode(b"litellm:model_id:None;response_id:resp_1").decode()
+    answer = {"id": wrapped, "output": [{"type": "message", "role": "assistant", "content": "A"}]}
+    first = {"call_type": "aresponses", "messages": "a", "response": answer}
+    for name in (wrapped, "resp_1"):
+        second = {
+            "call_type": "aresponses",
+            "messages": "b",
+            "model_parameters": {"previous_response_id": name},
+        }
+        assert load([second, first]).prompts == [["a"], ["a", "A", "b"]]
+
+
+def test_vllms_parameters_give_the_constraints_where_there_is_no_body(load):
+    params = "SamplingParams(stop_token_ids=[2], bad_words=[], ignore_eos=True, min_tokens=0)"
+    found = load(log(details("a", rendered("q")), f"Received request a: params: {params}"), suffix=".log")
+    assert found.requests[0].constraints == {"ignore_eos": True}

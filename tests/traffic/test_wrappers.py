@@ -79,6 +79,8 @@ RUNTIMES = {
 }
 LOGGERS = {
     "message": logged("message", levelname="INFO"),
+    "loguru": lambda line: [json.dumps({"text": f"12:00 | {line}", "record": {"message": line}}).encode()],
+    "elastic": lambda line: [json.dumps({"_source": {"message": line}}).encode()],
     "cloud": logged("textPayload", severity="INFO"),
     "message in docker": lambda line: docker(json.dumps({"msg": line})),
     "collector": lambda line: [
@@ -114,6 +116,17 @@ def test_it_may_be_compressed_or_saved_by_powershell(load):
 def test_a_record_may_hold_the_row_itself_and_be_one_of_a_page(load):
     assert load([{"severity": "INFO", "jsonPayload": row} for row in ROWS]).texts == TEXTS
     assert load(json.dumps({"events": [{"message": line} for line in LOGS["vllm"]]}, indent=1)).texts == TEXTS
+
+
+def test_a_call_may_stand_anywhere_in_a_line_or_a_log_in_a_table(load, chat):
+    timed = chat("It is 2026-05-06T07:08:09Z now")
+    lines = [
+        f"2026-05-06T07:08:09Z sent {json.dumps(timed)} in 3 ms",
+        f"2026-05-06T07:08:09Z INFO:root:{ROWS[1]!r}",
+    ]
+    assert load("\n".join(lines), suffix=".log").texts == [["It is 2026-05-06T07:08:09Z now"], TEXTS[1]]
+    cells = "".join(f"""{TIME},"{line.replace('"', '""')}"\n""" for line in LOGS["vllm"])
+    assert load("@timestamp,message\n" + cells, suffix=".csv").texts == TEXTS
 
 
 def test_broken_requests_are_counted_at_their_own_lines(load):

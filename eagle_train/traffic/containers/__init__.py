@@ -16,7 +16,15 @@ from eagle_train.traffic.values import UNDECODABLE
 IS_LOG = object()
 """Comes in place of a row, to say that the file is a program's output, where not every line is a request."""
 _MOST_WRAPPERS = 3
-_NOT_PROSE = re.compile(rf"""\s*(?:[{{\[]\s*(?:["'{{\[]|$)|"\w+": )|{json_text.LOG_LINE.pattern}""")
+_JSON = re.compile(r"""\s*(?:[{\[]\s*(?:["'{\[]|$)|"\w+": )""")
+_ENGINE = re.compile(
+    r'\(APIServer pid=|Received request \S+: |Request \S+ JSON body: |"event": "request\.|: obj='
+)
+
+
+def _is_prose(preview: str) -> bool:
+    is_log = _ENGINE.search(preview) or most_lines(preview, json_text.LOG_LINE.match, 0.5)
+    return not (is_log or most_lines(preview, _JSON.match, 0.1))
 
 
 def _prompts(text: TextIO) -> Iterator[tuple[int, Any]]:
@@ -35,7 +43,9 @@ def _text_rows(file: File, data: Any, is_header: table.IsHeader) -> Iterator[tup
     for layer in range(_MOST_WRAPPERS + 1):
         text, preview = decode(file.name, data)
         is_json = preview.lstrip().startswith(("{", "["))
-        if (named_table or not is_json) and (header := table.find_header(preview, is_header)):
+        header = table.find_header(preview, is_header) if named_table or not is_json else None
+        # Among a text file's prompts, "Summarise this, text" is no header.
+        if header and not (kind == "txt" and header.line > 1 and header.delimiter not in "\t;|"):
             yield from table.rows(text, header)
             return
         if layer == _MOST_WRAPPERS or not wrappers.is_wrapped(preview):
@@ -49,7 +59,7 @@ def _text_rows(file: File, data: Any, is_header: table.IsHeader) -> Iterator[tup
         )
     if json_text.is_document(preview):
         yield from json_text.document_rows(text)
-    elif may_be_prose and not most_lines(preview, _NOT_PROSE.match, 0.1):
+    elif may_be_prose and _is_prose(preview):
         yield from _prompts(text)
     else:
         yield from json_text.line_rows(text)

@@ -1,13 +1,38 @@
 """Objects that hold rows: pandas' frames, pages of an API's results, and the records of JSON logging."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from eagle_train.traffic.containers.table import IsHeader
 from eagle_train.traffic.entry import Row
 
-LOGGED = ("message", "msg", "log", "text_payload", "json_payload", "line", "event", "body", "payload")
-"""Where a logger's record has what the program wrote."""
+_LOGGED = (
+    "message",
+    "msg",
+    "log",
+    "text_payload",
+    "json_payload",
+    "line",
+    "event",
+    "body",
+    "payload",
+    "_source",
+)
+CALL = re.compile(
+    r"""["'](?:messages|prompt|input|conversations|resourceSpans|call_type|gen_ai\.[\w.]+)\\*["']:"""
+)
+"""Text that has this is no mere chatter."""
+
+
+def logged_value(row: Row) -> Any:
+    """What the program gave its logger: a call, under any name, or else a line of text."""
+    for name, value in row.items():
+        if isinstance(value, dict) and (
+            "messages" in value or (name in _LOGGED and CALL.search(repr(value)))
+        ):
+            return value
+    return next((row[name] for name in _LOGGED if isinstance(row.get(name), str | dict)), None)
 
 
 def as_row(value: Any) -> Any:

@@ -17,7 +17,7 @@ import zstandard
 from eagle_train.errors import InputError
 from eagle_train.traffic.containers.paths import STDIN
 from eagle_train.traffic.skips import MAX_ROW_CHARACTERS, Unusable
-from eagle_train.traffic.values import UNDECODABLE
+from eagle_train.traffic.values import UNDECODABLE, is_too_large
 
 MAX_GZIP_EXPANSION = 500
 MAX_EXPANSION = 5000
@@ -128,7 +128,7 @@ def decode(name: str, data: "io.BufferedReader[Any]") -> tuple[io.TextIOWrapper,
 def lines(text: TextIO) -> Iterator[str | Unusable]:
     """Each line with its newline, or a fault in place of one that is too long to hold."""
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        if len(line) <= MAX_ROW_CHARACTERS // (1 if line.isascii() else 3) + line.endswith("\n"):
+        if not is_too_large(line):
             yield line
         else:
             while line and not line.endswith("\n"):

@@ -47,11 +47,16 @@ def _row(cells: list[str], names: list[str]) -> dict[str, str] | Unusable:
     return row
 
 
-def _are_rows(held: list[str], header: Header, width: int) -> bool:
+def _are_rows(held: list[str], header: Header) -> bool:
     """Whether a quoted cell's lines are really rows, between two stray quotes. Prose, too, has commas."""
-    if width == 1 or len(held) < (2 if header.delimiter == "\t" else 10):
+    if len(header.names) == 1 or len(held) < (3 if header.delimiter == "\t" else 10) or held[-1][0] == '"':
         return False
-    return all(line.count(header.delimiter) == width - 1 and line[0] != "\t" for line in held)
+    fit = [
+        line.count(header.delimiter) == len(header.names) - 1 and line[0] != "\t"
+        for line in held
+        if line.strip()
+    ]
+    return fit[0] and fit[-1] and sum(fit) >= 0.8 * len(fit)
 
 
 def rows(text: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
@@ -66,7 +71,8 @@ def rows(text: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
 
     def source() -> Iterator[str]:
         size = 0
-        while line := again.popleft() if again else next(fresh, ""):
+        # A quoted cell would have stopped the stray one, so only the last line that it swallowed can begin one.
+        while not (held and again) and (line := again.popleft() if again else next(fresh, "")):
             held.append("\n" if isinstance(line, Unusable) else line.lstrip("\ufeff\x1a") or "\n")
             # Each line and each cell is an object of its own.
             size = size * (len(held) > 1) + len(held[-1]) * (1 if held[-1].isascii() else 3) + 16
@@ -85,22 +91,17 @@ def rows(text: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
         try:
             if (cells := next(reader, None)) is None:
                 return
-            if _are_rows(held, header, len(header.names)):
+            if _are_rows(held, header):
                 raise csv.Error
         except (csv.Error, Unusable) as fault:
             again.extendleft(reversed(held[1:]))
             del held[1:]
-            reader, is_again, cells = (
-                None,
-                True,
-                held[0].rstrip("\n").split(header.delimiter, len(header.names)),
-            )
+            reader, is_again = None, True
+            cells = held[0].rstrip("\n").split(header.delimiter, len(header.names))
             # Only where no cell can hold the delimiter is a quote plainly part of the text.
             if isinstance(fault, Unusable) or header.delimiter not in ("\t", _ONE_COLUMN):
                 yield number, Unusable(fault.reason if isinstance(fault, Unusable) else "malformed")
                 continue
         if any(cell.strip() for cell in cells) and cells not in (header.names, ["```"]):
-            yield (
-                number,
-                Unusable("malformed") if is_again and len(cells) < len(names) else _row(cells, names),
-            )
+            is_fragment = is_again and len(cells) < len(names)
+            yield number, Unusable("malformed") if is_fragment else _row(cells, names)

@@ -13,7 +13,7 @@ from eagle_train.traffic.values import parse
 
 _COLOUR = r"(?:\x1b\[[\d;]*m)*"
 _PREFIX = re.compile(
-    rf"(?P<source>\[pod/\S+\] |{_COLOUR}[\w.@-]+ +\|{_COLOUR}(?: |$){_COLOUR})?"
+    rf"(?P<source>\[pod/\S+\] |{_COLOUR}[\w.@-]+(?:(?<=\d)| ) +\|{_COLOUR}(?: |$){_COLOUR})?"
     r"(?:(?P<time>\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+) )(?:(?P<stream>std\w+) (?P<tag>[PF])(?: |$))?)?"
 )
 
@@ -23,14 +23,16 @@ def _record(line: str) -> tuple[str, str, bool] | None:
     if line.startswith("{") and '"log"' in line:
         with suppress(Unusable, LookupError, AttributeError):
             row = parse(line)
-            tag = row.get("_p") or row.get("logtag")  # Fluent Bit and Fluentd pass CRI's tag on.
-            is_dockers = row.keys() <= {"log", "stream", "time", "attrs"}
-            stream = repr((row["stream"], row.get("kubernetes")))
-            return stream, row["log"].rstrip("\n"), tag == "P" or (is_dockers and row["log"][-1:] != "\n")
+            # Fluent Bit and Fluentd mark the parts. Docker leaves them without a newline.
+            goes_on = "P" in (row.get("_p"), row.get("logtag")) or row.get("partial_last") == "false"
+            goes_on |= row.keys() <= {"log", "stream", "time", "attrs"} and row["log"][-1:] != "\n"
+            stream = repr((row.get("stream") or row["source"], row.get("kubernetes")))
+            return stream, row["log"].rstrip("\n"), goes_on
     if not (match := _PREFIX.match(line)) or not match[0]:
         return None
-    # `docker logs --timestamps` repeats the time in front of each part of a long line.
-    text = line[match.end() :].replace(match["time"] or "", "")
+    # `docker logs --timestamps` repeats the time in front of each part of a long line, to the nanosecond.
+    time = match["time"] or ""
+    text = line[match.end() :].replace(time if len(time) > 30 else "", "")
     return f"{match['source']}{match['stream']}", text, match["tag"] == "P"
 
 

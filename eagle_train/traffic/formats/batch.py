@@ -2,7 +2,7 @@
 
 from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Sink
-from eagle_train.traffic.formats.calls import CallReader
+from eagle_train.traffic.formats.calls import PREFILLS, CallReader
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested
 
@@ -21,7 +21,7 @@ class Batch(CallReader):
         if body := nested(row.get("body") or row.get("params")):
             if not (row.get("url") or "/completions").rstrip("/").endswith(_GENERATING):
                 raise Unusable("not_chat")
-            self._requests.put(str(row["custom_id"]), (body, place))
+            self._requests.put(str(row["custom_id"]), (PREFILLS | body if "params" in row else body, place))
         else:
             result = nested(row.get("response") or row.get("result")) or {}
             self._results.put(str(row["custom_id"]), (result.get("body") or result.get("message"), place))

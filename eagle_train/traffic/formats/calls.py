@@ -9,23 +9,35 @@ from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.markers import loss
 from eagle_train.traffic.messages import positions, system_prompt
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import identifier, nested_or_text
+from eagle_train.traffic.values import first, identifier, nested_or_text
 
-_TEXTS = "messages", "input", "prompt", "system", "instructions", "tools"
+_TEXTS = "messages", "input", "prompt", "system", "instructions"
 _NOT_GENERATION = re.compile(
-    r"/(?:(?:de)?tokenize|count_tokens|input_tokens|embed|embeddings|rerank|score|classify|pooling|moderations"
-    r"|render|images/\w+|audio/\w+)/?(?:\?|\Z)"
+    r"(?:\A|/v\d|:\d+|/messages|/responses|/completions)/(?:(?:de)?tokenize|count_tokens|input_tokens|embed|embeddings"
+    r"|rerank|score|classify|pooling|moderations|render|images/\w+|audio/\w+)\Z"
 )
-_JSON = re.compile(r"""\s*\[*\{\s*["']\w+["']: ?""")
-_COMPLETIONS = re.compile(r"(?<!/chat)/completions/?(?:\?|\Z)")
+_JSON = re.compile(
+    r"""\s*\[*\{.{0,200}?(?<=["'])(?:role|content|messages|model|lc|parts|type)["']:""", re.DOTALL
+)
+PREFILLS = {"continue_final_message": True}
+"""Anthropic's API takes an assistant's message at the end of a request for the beginning of the reply."""
 
 
-def is_completions(row: Row) -> bool:
-    """Whether the row names the endpoint that applies no template. It may name one that generates nothing."""
-    path = str(row.get("endpoint") or row.get("path") or row.get("url") or row.get("route") or "")
-    if (path.startswith("/") or "/v1/" in path or ":8000/" in path) and _NOT_GENERATION.search(path):
+def endpoint(row: Row) -> str:
+    """The path of the API that the row names, if any. One that generates nothing makes it unusable."""
+    path = str(first(row, "endpoint", "path", "url", "route") or "").partition("?")[0].rstrip("/")
+    if not re.search(r"\A/|/v\d/|:\d+/", path):
+        return ""
+    if _NOT_GENERATION.search(path):
         raise Unusable("not_chat")
-    return bool(_COMPLETIONS.search(path))
+    return path
+
+
+def is_completions(path: str, body: JsonObject) -> bool:
+    """Whether no template was applied. Ollama's requests have a model and a prompt too, and get one."""
+    if path:
+        return path.endswith("/completions") and not path.endswith("/chat/completions")
+    return "model" in body and body.keys().isdisjoint(("system", "options", "keep_alive"))
 
 
 class CallReader(Reader):
@@ -40,7 +52,11 @@ class CallReader(Reader):
     def whole(self, logged: Any) -> Any:
         """A request that was logged as text, parsed. One that begins as JSON and does not end so was cut."""
         parsed = nested_or_text(logged)
-        if isinstance(parsed, str) and _JSON.match(parsed):
+        if (
+            isinstance(parsed, str)
+            and _JSON.match(parsed)
+            and parsed.count("{") + parsed.count("[") > parsed.count("}") + parsed.count("]")
+        ):
             raise Unusable(loss([parsed], self.cut) or self.cut)
         return parsed
 
@@ -63,7 +79,7 @@ class CallReader(Reader):
                         body | {"prompt": prompt}, None, place, name, raw=True, **known | {"seen": 0}
                     )
             return
-        if reason := loss([body[field] for field in _TEXTS if field in body], self.cut):
+        if reason := loss([body[field] for field in _TEXTS if field in body], self.cut, body.get("tools")):
             raise Unusable(reason)
         is_lost = response is not None and loss([response], self.cut)
         entry = from_body(body, None if is_lost else response, raw=raw)

@@ -3,7 +3,7 @@
 from eagle_train.traffic.bodies import session_of
 from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Sink
-from eagle_train.traffic.formats.calls import CallReader, is_completions
+from eagle_train.traffic.formats.calls import CallReader, endpoint
 from eagle_train.traffic.messages import unpacked
 from eagle_train.traffic.rows import bodies_of
 from eagle_train.traffic.values import identifier
@@ -14,7 +14,7 @@ class Chat(CallReader):
     signatures = ({"messages"},)
 
     def read(self, row: Row, place: Place) -> None:
-        is_completions(row)
+        endpoint(row)
         for body in bodies_of(row):
             response = body.get("rendered_reply") or body.get("response")
             if body.get("rendered_prompt"):

@@ -1,5 +1,6 @@
 """Claude Code's session files: a tree of lines, one for each block of a message."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,9 @@ from eagle_train.traffic.messages import read_messages
 from eagle_train.traffic.skips import ROW_FAULTS, Unusable, reason_for
 from eagle_train.traffic.values import identifier
 
+_NOTE = re.compile(
+    r"summary|tag|mode|file-history-\w+|queue-operation|last-prompt|pr-link|\w+-(?:title|mode|name|setting)"
+)
 _BOOKKEEPING = ("leaf_uuid", "snapshot", "session_id", "message_id")
 _REQUESTS = (
     "messages",
@@ -23,6 +27,7 @@ _REQUESTS = (
     "role",
     "text",
     "request",
+    "body",
 )
 
 
@@ -60,7 +65,7 @@ class ClaudeCode(Reader):
         """Its notes, such as `summary` and `queue-operation`."""
         if "type" not in row or row.keys().isdisjoint(_BOOKKEEPING) or not row.keys().isdisjoint(_REQUESTS):
             return False
-        return bool(self._nodes) or row["type"] == "summary" or "-" in str(row["type"])
+        return bool(self._nodes) or bool(_NOTE.fullmatch(str(row["type"])))
 
     def read(self, row: Row, place: Place) -> None:
         if not row.get("uuid"):
@@ -86,6 +91,10 @@ class ClaudeCode(Reader):
         if orphan:
             self._lost.add(row["uuid"])
         parent = self._by_id[row["uuid"]] = self._by_id.get(above or "")
+        if (row.get("attachment") or {}).get(
+            "type"
+        ) == "queued_command":  # Typed while the model was at work.
+            row = row | {"type": "user", "message": {"content": row["attachment"]["prompt"]}}
         message = row.get("message") or {}
         if row["type"] not in ("user", "assistant") or message.get("model") == "<synthetic>":
             return

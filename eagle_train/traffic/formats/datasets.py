@@ -4,14 +4,10 @@ import json
 from typing import Any
 
 from eagle_train.traffic.entry import JsonObject, Place, Row
-from eagle_train.traffic.formats.calls import CallReader, is_completions
+from eagle_train.traffic.formats.calls import CallReader, endpoint, is_completions
 from eagle_train.traffic.messages import ROLES, text_of
 from eagle_train.traffic.rendered import is_rendered
-from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
-
-
-def _first(row: Row, *names: str) -> Any:
-    return next((row[name] for name in names if row.get(name) not in (None, "")), None)
+from eagle_train.traffic.values import first, identifier, nested, nested_or_text, with_field_names
 
 
 class _Dataset(CallReader):
@@ -33,7 +29,7 @@ class ShareGPT(_Dataset):
 
     def read(self, row: Row, place: Place) -> None:
         messages: list[JsonObject] = []
-        for turn in map(with_field_names, nested(_first(row, "conversations", "conversation")) or ()):
+        for turn in map(with_field_names, nested(first(row, "conversations", "conversation")) or ()):
             speaker = (turn.get("from") or turn["role"]).strip().lower()
             value = turn.get("value", turn.get("content"))
             previous = messages[-1] if messages else {}
@@ -75,9 +71,9 @@ class Alpaca(_Dataset):
         messages = []
         for question, answer in nested(row.get("history")) or ():
             messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        parts = text_of(row["instruction"]), text_of(_first(row, "input", "context"))
+        parts = text_of(row["instruction"]), text_of(first(row, "input", "context"))
         messages.append({"role": "user", "content": "\n".join(part for part in parts if part.strip())})
-        self.emit_body(row, place, _first(row, "output", "response"), messages=messages)
+        self.emit_body(row, place, first(row, "output", "response"), messages=messages)
 
 
 class PromptCompletion(_Dataset):
@@ -85,16 +81,17 @@ class PromptCompletion(_Dataset):
     signatures = ({"prompt"}, {"text"}, {"question"})
 
     def read(self, row: Row, place: Place) -> None:
-        prompt = _first(row, "prompt", "question", "text")
-        reply = _first(row, "completion", "response", "output", "answer")
+        prompt = first(row, "prompt", "question", "text")
+        reply = first(row, "completion", "response", "output", "answer")
         reply = row if "choices" in row and row.get("object") == "text_completion" else reply
         turns = nested_or_text(prompt)
-        # With a model and a limit but no reply, it is the body of a Completions request, not a data set's row.
-        if is_completions(row) or (reply is None and {"prompt", "model", "max_tokens"} <= row.keys()):
+        # A bare Completions request has a limit and no reply. A table's cells are text, and are a data set's.
+        path, is_body = endpoint(row), reply is None and type(row.get("max_tokens")) is int
+        if (path or is_body) and is_completions(path, row):
             self.emit_body(row, place, reply, raw=True, prompt=prompt)
         elif isinstance(turns, list) and turns and isinstance(turns[0], dict) and "role" in turns[0]:
             self.emit_body(row, place, reply, messages=turns)
-        elif (context := _first(row, "input", "context")) and not is_rendered(text_of(prompt)):
+        elif (context := first(row, "input", "context")) and not is_rendered(text_of(prompt)):
             self.emit_body(row, place, reply, prompt=text_of([prompt, context]))
         else:
             self.emit_body(row, place, reply, prompt=prompt)

@@ -4,9 +4,11 @@ from typing import Any
 
 from eagle_train.traffic.bodies import logged_prompt, session_of
 from eagle_train.traffic.entry import JsonObject, Place, Row
-from eagle_train.traffic.formats.calls import CallReader, is_completions
+from eagle_train.traffic.formats.calls import PREFILLS, CallReader, endpoint, is_completions
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested_or_text
+
+_DATA_SETS = "prompt", "question"
 
 
 def _api(body: JsonObject, response: Any) -> str:
@@ -21,22 +23,33 @@ class Exchange(CallReader):
     cut = "logger_cut"
 
     def claims(self, fields: frozenset[str]) -> bool:
-        return "request" in fields or ("input" in fields and fields.isdisjoint(("prompt", "question")))
+        is_http = (
+            "body" in fields and "text" not in fields and not fields.isdisjoint(("url", "path", "endpoint"))
+        )
+        return "request" in fields or ((is_http or "input" in fields) and fields.isdisjoint(_DATA_SETS))
 
     def read(self, row: Row, place: Place) -> None:
         request = self.whole(row["request"]) if "request" in row else row
-        response = row.get("response", row.get("output"))
         if isinstance(request, str):
-            body, raw = {**row, "prompt": request}, is_completions(row)
-        else:
-            body = self.whole(request.get("body")) or request
-            raw = is_completions(row) or is_completions(request) or "model" in body
-        if "embed" in str(body.get("model")) or "encoding_format" in body:
-            raise Unusable("not_chat")
+            request = {**row, "prompt": request, "body": None, "system": row.get("system")}
+        path, body = endpoint(row) or endpoint(request), self.whole(request.get("body")) or request
+        response = row.get("response", row.get("output"))
         if isinstance(response, dict) and "body" in response:
             response = response["body"]
-        if isinstance(response, dict) and {"tokens", "max_model_len"} <= response.keys():
+        answer = response if isinstance(response, dict) else {}
+        is_other = {"tokens", "max_model_len"} <= answer.keys() or answer.keys() - {"context_management"} == {
+            "input_tokens"
+        }
+        if (
+            is_other
+            or isinstance(answer.get("data"), list)
+            or "embed" in str(body.get("model"))
+            or "encoding_format" in body
+        ):
             raise Unusable("not_chat")
+        raw = is_completions(path, body) and "done" not in answer
+        if path.endswith("/messages"):
+            body = PREFILLS | body
         items = nested_or_text(body.get("input"))
         if isinstance(items, list) and items and isinstance(items[0], dict) and "role" in items[0]:
             body = {**body, "input": items}

@@ -1,5 +1,6 @@
 """Gemini CLI's sessions: a header and a line for each message, or, from older releases, one document."""
 
+from itertools import zip_longest
 from typing import Any
 
 from eagle_train.traffic.entry import Entry, Place, Row
@@ -9,13 +10,14 @@ from eagle_train.traffic.messages import read_messages
 from eagle_train.traffic.values import identifier, with_field_names
 
 
-def _logged(row: Row) -> list[Any]:
-    """Its `thoughts` are summaries, and its notices were shown only to the user."""
-    if row["type"] in ("info", "warning", "error"):
-        return []
+def _logged(row: Row, is_answered: bool) -> list[Any]:
+    """Its `thoughts` are summaries, and not what was generated."""
     if row["type"] != "gemini":
-        is_command = isinstance(row["content"], str) and row["content"].startswith(("/", "?"))
-        return [] if is_command else [{"role": row["type"], "content": row["content"]}]
+        messages = read_messages([{"role": row["type"], "content": row["content"]}])[0]
+        is_command = (
+            not is_answered and messages[0]["role"] == "user" and messages[0]["content"][:1] in ("/", "?")
+        )
+        return [] if is_command else messages
     calls = row.get("tool_calls") or []
     results = [{"role": "tool", "content": call["result"]} for call in calls if call.get("result")]
     return [{"role": "assistant", "content": row.get("content"), "tool_calls": calls}, *results]
@@ -49,11 +51,14 @@ class GeminiCli(Reader):
 
     def _emit(self) -> None:
         transcript, answered = Transcript(self, Entry([], session=self._session)), {None}
-        for row, place in self._lines.values():
+        said = [
+            line for line in self._lines.values() if line[0].get("type") not in ("info", "warning", "error")
+        ]
+        for (row, place), following in zip_longest(said, [row.get("type") for row, _ in said[1:]]):
             transcript.settings.model = identifier(row.get("model")) or transcript.settings.model
             with transcript.event(place):
                 # A result may be recorded both with its call and as the next message.
-                for message in read_messages(_logged(row))[0]:
+                for message in read_messages(_logged(row, following == "gemini"))[0]:
                     if (call := message.get("tool_call_id")) is None or call not in answered:
                         transcript.messages.append(message)
                     answered.add(call)

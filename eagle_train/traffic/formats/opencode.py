@@ -14,6 +14,7 @@ _STANDS_FOR = {
     "subtask": "The following tool was executed by the user",
 }
 """The text that opencode sends in place of these parts."""
+_CLEARED = {"content": "[Old tool result content cleared]"}
 
 
 def _step(role: str, parts: list[JsonObject]) -> list[Message]:
@@ -41,20 +42,32 @@ class Opencode(Reader):
         return any(isinstance(message, dict) and {"info", "parts"} <= message.keys() for message in first)
 
     def read(self, row: Row, place: Place) -> None:
-        transcript, asked = Transcript(self, Entry([], session=identifier(row["info"].get("id")))), []
+        transcript = Transcript(self, Entry([], session=identifier(row["info"].get("id"))))
+        asked: list[Message] = []
+        cleared: dict[str, int] = {}
+        """When each old result was pruned from the history."""
         for message in row["messages"]:
             with transcript.event(place):
-                info, steps, start = message["info"], [[]], len(transcript.messages)  # type: ignore[var-annotated]
+                info, steps = message["info"], list[list[JsonObject]]([[]])
                 transcript.settings.model = identifier(info.get("modelID")) or transcript.settings.model
+                now = info.get("time", {}).get("created", 0) if info["role"] == "user" else 0
+                if transcript.is_whole and (
+                    pruned := {call for call, time in cleared.items() if time <= now}
+                ):
+                    history = [
+                        m | _CLEARED if m.get("tool_call_id") in pruned else m for m in transcript.messages
+                    ]
+                    cleared = {call: time for call, time in cleared.items() if call not in pruned}
+                    transcript.restart(history)
                 for part in message["parts"]:  # Each step is a call of the model.
                     steps += [[]] * (part["type"] == "step-start")
                     steps[-1].append(part)
-                transcript.messages += [each for step in steps for each in _step(info["role"], step)]
+                    if time := part.get("state", {}).get("time", {}).get("compacted"):
+                        cleared[part["callID"]] = time
+                said = [each for step in steps for each in _step(info["role"], step)]
+                transcript.messages += said
                 if info["role"] == "user":
-                    asked = transcript.messages[start:]
+                    asked = said
                 elif info.get("summary"):  # The history starts again from the request for it.
-                    summary = transcript.messages[start:]
-                    transcript.restart()
-                    transcript.messages += asked + summary
-                    transcript.carry()
+                    transcript.restart(asked + said)
         transcript.emit()

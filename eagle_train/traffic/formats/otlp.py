@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from eagle_train.traffic.entry import JsonObject, Row
-from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested, with_field_names
+
+CUT = ...
+"""Stands for a list with gaps: a span over its limit of attributes loses the oldest."""
 
 
 def typed_value(typed: Any) -> Any:
@@ -40,7 +42,7 @@ def _tree(flat: Any) -> Any:
     if not tree or not all(map(str.isdigit, tree)):
         return tree
     if max(map(int, tree)) >= len(tree) + ("0" not in tree and "1" in tree):
-        raise Unusable("otel_cut")  # A span over its limit of attributes loses the oldest.
+        return CUT
     return [tree[number] for number in sorted(tree, key=int)]
 
 

@@ -20,11 +20,13 @@ def _messages(logged: Any) -> list[Message]:
 def _settings(row: Row) -> JsonObject:
     model = ((nested(row.get("replay_config")) or {}).get("agent") or {}).get("model") or {}
     mini = ((nested(row.get("info")) or {}).get("config") or {}).get("model") or {}
+    more = model.get("completion_kwargs") or mini.get("model_kwargs") or {}
     return {
         "model": model.get("name") or mini.get("model_name"),
         "temperature": model.get("temperature"),
         "top_p": model.get("top_p"),
-        **(model.get("completion_kwargs") or mini.get("model_kwargs") or {}),
+        **more,
+        **(more.get("extra_body") or {}),
     }
 
 

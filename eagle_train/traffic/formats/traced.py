@@ -4,8 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 from eagle_train.records import Message
-from eagle_train.traffic.entry import JsonObject, Place
-from eagle_train.traffic.formats.calls import CallReader
+from eagle_train.traffic.entry import Entry, JsonObject, Place
+from eagle_train.traffic.formats.calls import PREFILLS, CallReader
+from eagle_train.traffic.items import extend_turn
 from eagle_train.traffic.messages import read_messages, system_prompt, text_of, unpacked
 from eagle_train.traffic.skips import ROW_FAULTS, Unusable
 from eagle_train.traffic.values import nested_or_text, with_field_names
@@ -44,10 +45,12 @@ def _with_messages(body: JsonObject, logged: list[Any]) -> JsonObject:
         logged = logged[0]  # LangChain passes a batch of one.
     messages, tools = [], []
     for message in map(unpacked, logged):
-        # Langfuse's LangChain callback appends each tool's definition as a message.
-        tool = message["content"] if message.get("role") == "tool" and not message.get("tool_call_id") else 0
-        if isinstance(tool, dict) and tool.keys() & {"function", "parameters", "input_schema"}:
-            tools.append(tool)
+        # Langfuse's LangChain callback and OpenLLMetry's events give the tools' definitions as messages.
+        content = message["content"] if isinstance(message["content"], dict) else {}
+        if content.keys() & {"function", "parameters", "input_schema", "tools"} and not message.get(
+            "tool_call_id"
+        ):
+            tools += content.get("tools", [content])
         else:
             messages.append(message)
     return body | {
@@ -60,9 +63,22 @@ class Tracer(CallReader):
     no_text = ""
     """The reason under which a call without its input is counted."""
 
+    def emit(self, entry: Entry, place: Place, format_name: str = "") -> None:
+        """Tracers give each Responses call a message of its own, and leave empty those that they cannot write."""
+        logged, entry.messages = entry.messages, []
+        for message in logged:
+            if message["role"] == "user" and not message["content"]:
+                raise Unusable(self.no_text)
+            if "tool_calls" in message and not entry.context_only:
+                extend_turn(entry.messages, message)
+            else:
+                entry.messages.append(message)
+        super().emit(entry, place, format_name)
+
     def emit_trace(
         self, logged: Any, settings: JsonObject, output: Any, place: Place, *, raw: bool = False, **known: Any
     ) -> None:
+        """`settings` has the call's parameters, and the `name` and `provider` that the tracer gave it."""
         logged, answer = nested_or_text(logged), nested_or_text(output)
         answer = answer if isinstance(answer, dict) else {}
         # The Responses API's answer repeats what it was asked with.
@@ -70,6 +86,11 @@ class Tracer(CallReader):
         body |= {
             name: value for name, value in settings.items() if name not in _NOT_SETTINGS and value is not None
         }
+        if "anthropic" in f"{settings.get('provider')} {settings.get('name')}".lower():
+            body |= PREFILLS
+        if isinstance(logged, dict) and "model" in logged and logged.keys() & {"messages", "input"}:
+            self.emit_call(body | logged, output, place, **known)  # The request's own body.
+            return
         if isinstance(logged, dict) and logged.keys().isdisjoint(("role", "lc")):
             body |= with_field_names(logged.get("config") or {}) | with_field_names(logged)
             body["system"] = body.get("system") or body.get("system_instruction")
@@ -79,6 +100,8 @@ class Tracer(CallReader):
         if system and isinstance(logged, list) and _opens_with(logged, system):
             del body["instructions"]
         if isinstance(logged, list) and (any(map(_is_item, logged)) or body.get("previous_response_id")):
+            if not all(isinstance(each, dict) for each in logged):
+                raise Unusable("missing_history")
             body["input"] = logged
         elif isinstance(logged, list) and logged and not isinstance(logged[0], str):
             body = _with_messages(body, logged)
@@ -86,5 +109,9 @@ class Tracer(CallReader):
             body |= {"prompt": logged, "system": body.get("system") or body.get("instructions")}
         elif not body.get("input"):
             raise Unusable(self.no_text)
-        raw = raw or answer.get("object") == "text_completion"
+        # Langfuse's OpenAI wrapper has a bare string on both sides only for a Completions call.
+        raw |= (
+            settings.get("name") == "OpenAI-generation" and type(logged) is type(output) is str and not answer
+        )
+        raw |= answer.get("object") == "text_completion"
         self.emit_call(as_prompt(body) if raw else body, output, place, raw=raw, **known)

@@ -1,7 +1,7 @@
 """An agent's history, built up from a log of events."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -32,17 +32,21 @@ class Transcript:
         self._usable: int | None = None
         self._fault: tuple[str, Place] | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        return self._usable is None
+
     @contextmanager
     def event(self, place: Place) -> Iterator[None]:
         """Add messages within. One that cannot be used, such as a screenshot, ends the thread before it."""
-        self._place = self._place or place
-        length = len(self.messages)
+        self._place, length = self._place or place, len(self.messages)
         try:
             yield
         except ROW_FAULTS as fault:
             if self._usable is None:
                 self._usable, self._fault = length, (reason_for(fault), place)
             self.messages.append({"role": "user", "content": ""})  # So that the turns after it are counted.
+        self._place = self._place or place
 
     def emit(self) -> None:
         while len(self.messages) > (self._usable or 0) and is_local(self.messages[-1]):
@@ -58,10 +62,10 @@ class Transcript:
             with self._reader.blaming(self._place):
                 self._reader.emit(entry, self._place)
 
-    def restart(self) -> None:
-        """Emit the thread so far and begin another, as when the history is compacted."""
+    def restart(self, history: Sequence[Message] = ()) -> None:
+        """Emit the thread so far and begin another from a rewritten `history`, as when the history is compacted."""
         self.emit()
-        self.messages, self._carried = [], 0
+        self.messages, self._carried = list(history), len(history)
         self._place = self._usable = None
 
     def carry(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from eagle_train.records import Sampling
 from eagle_train.traffic.bodies import from_body, with_settings
@@ -14,7 +15,10 @@ _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 _OUTPUT = re.compile(_STRING)
 _PROMPT = re.compile(rf"prompt: (?:({_STRING}|None)(?:, )?)?")
 _TOKEN_IDS = re.compile(r"prompt_token_ids: (\[[\d, ]+\])")
-_PARAMETER = re.compile(rf"\b(\w+)=(-?\d[\d.e+-]*+|\[(?:{_STRING}|[, ])*+\])")
+_PARAMETER = re.compile(rf"\b(\w+)=(-?\d[\d.e+-]*+|True|\[(?:{_STRING}|[, ])*+\])")
+_SETTINGS = {*Sampling.__dataclass_fields__, "bad_words", "ignore_eos", "min_tokens"}
+"""Not `stop_token_ids`, which vLLM fills in for some targets."""
+_parsed = lru_cache(maxsize=1)(parse)
 _STRUCTURE = re.compile(r"structured_outputs=(\w+\(.*\)), extra_args=")
 
 
@@ -30,7 +34,7 @@ def split_prompt(logged: str) -> tuple[str | None, str]:
 def _sampling(params: str) -> JsonObject:
     """The first of each name: a schema or a pattern later in the line can hold any text."""
     found = dict(reversed(_PARAMETER.findall(params)))
-    return {name: literal(found[name]) for name in found.keys() & Sampling.__dataclass_fields__.keys()}
+    return {name: literal(found[name]) for name in found.keys() & _SETTINGS}
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Lines:
 
     def asked(self, reply: str | None = None) -> Entry:
         try:
-            body: JsonObject = parse(self.body)
+            body: JsonObject = {**_parsed(self.body)}
         except Unusable as fault:
             raise Unusable("vllm_cut" if fault.reason == "malformed" else fault.reason) from None
         if body.get("previous_response_id"):
