@@ -65,7 +65,7 @@ ROWS: dict[str, Callable[[float], str]] = {
     "empty objects": lambda share: '{"messages":[' + "{}," * int(share * MAX_ROW_SYMBOLS / 3) + "{}]}",
     "nested lists": lambda share: '{"messages":[' + "[[[[]]]]," * int(share * MAX_ROW_SYMBOLS / 9) + "{}]}",
     "short turns": lambda share: '{"messages":[' + (TURN * int(share * MAX_ROW_SYMBOLS / 20))[:-1] + "]}",
-    "JSON in strings": lambda share: '{"prompt":"Hi","tools":[' + ",".join([NESTED] * int(share * 12)) + "]}",
+    "JSON in strings": lambda share: '{"prompt":"Hi","tools":[' + ",".join([NESTED] * int(share * 9)) + "]}",
     "token ids": lambda share: '{"prompt":[' + "123456," * int(share * MAX_ROW_SYMBOLS / 2) + "1]}",
     "a Python list": lambda share: "{'prompt':[" + "1," * int(share * MAX_LITERAL_SYMBOLS / 2) + "1]}",
 }
@@ -79,7 +79,7 @@ FILES = {
         cell,
         lambda share: "['a'," + "1," * int(share * MAX_LITERAL_SYMBOLS / 2) + "1]",
     ),
-    "empty cells": (lambda row: f"prompt,reply\nHi,\n{row}\n", lambda share: "ab," * int(share * 2_300_000)),
+    "empty cells": (lambda row: f"prompt,reply\nHi,\n{row}\n", lambda share: "ab," * int(share * 1_790_000)),
 }
 
 

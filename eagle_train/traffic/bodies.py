@@ -15,6 +15,7 @@ from eagle_train.traffic.values import identifier, nested, nested_or_text
 SESSION_FIELDS = ("session_id", "conversation_id", "thread_id")
 _NOT_SAID = "usage", "usage_metadata", "generations", "toolCallId", "finishReason"
 """JSON with one of these is a framework's record of a reply, and not the reply's text."""
+_USAGE = "prompt_token_ids", "usage", "prompt_tokens", "input_tokens"
 _INPUT_TOKENS = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
 """Anthropic's API counts cached tokens apart."""
 
@@ -28,7 +29,9 @@ def session_of(fields: JsonObject) -> str | None:
 
 def logged_prompt(*holders: Any) -> int | list[int] | None:
     """The prompt's ids, else their count, from the first row or response that has either."""
-    for holder in filter(None, holders):
+    for holder in holders:
+        if not isinstance(holder, dict) or holder.keys().isdisjoint(_USAGE):
+            continue
         with suppress(*ROW_FAULTS):
             if (ids := nested(holder.get("prompt_token_ids"))) and set(map(type, ids)) == {int}:
                 return list(ids)

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,8 @@ _ENTRY = np.dtype(
 _TURN = np.dtype(
     [(name, np.uint64) for name in ("history", "request", "end", "characters", "wanted", "reply_kept")]
 )
-REPLIED, TOOLS, THINKING, SAMPLED, CONSTRAINED, SEEN = (np.uint64(1 << bit) for bit in range(6))
+_BITS = [1 << bit for bit in range(6)]
+REPLIED, TOOLS, THINKING, SAMPLED, CONSTRAINED, SEEN = map(np.uint64, _BITS)
 """The bits of an entry's traits."""
 _ROLE_SEEDS = {"system": 1, "user": 2, "tool": 3, "assistant": 4}
 
@@ -51,7 +53,7 @@ def _traits(entry: Entry, replied: bool) -> int:
     thinks = switches.get("enable_thinking", switches.get("thinking", "reasoning_content" in reply))
     constrained = bool(entry.options) and any(map(constrains, entry.options.items()))
     traits = replied, entry.tools, thinks, entry.sampling.get("temperature"), constrained, entry.seen
-    return sum(1 << bit for bit, trait in enumerate(traits) if trait)
+    return sum(compress(_BITS, traits))
 
 
 @dataclass(frozen=True)

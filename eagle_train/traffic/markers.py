@@ -10,9 +10,9 @@ from typing import Any
 
 from eagle_train.traffic.values import encode, nested_or_text
 
-_HINTS = (
-    b"truncat",
-    b"redact",
+_HINTS = b"truncat", b"redact"
+_LOGGERS_HINTS = (
+    *_HINTS,
     b"mask",
     b"scrubbed",
     b"filtered]",
@@ -67,6 +67,6 @@ def _find(value: Any, cut: str, in_result: bool) -> str | None:
 def loss(values: list[Any], cut: str, tools: Any = None) -> str | None:
     """The reason to skip a request with these parts, if any. `cut` is the logger's own, where one wrote them."""
     logged = encode([values, tools]).lower()
-    if not any(hint in logged for hint in _HINTS):
+    if not any(map(logged.__contains__, _LOGGERS_HINTS if cut else _HINTS)):
         return None
     return _find(list(map(nested_or_text, values)), cut, False) or _find(nested_or_text(tools), "", True)

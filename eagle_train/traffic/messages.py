@@ -138,6 +138,8 @@ def system_prompt(content: Any) -> list[Message]:
 
 
 def _call(logged: Any) -> dict[str, Any]:
+    if type(logged) is dict and "id" in logged and "arguments" in (function := logged.get("function") or ()):
+        return tool_call(function["name"], function["arguments"], logged["id"])
     call = with_field_names(nested(logged))
     call = nested(first(call, "tool_call", "value")) or call
     function = call.get("function") or call

@@ -70,7 +70,9 @@ def _stop(value: Any) -> list[str] | None:
 
 
 def read_sampling(body: JsonObject) -> dict[str, Any]:
-    sampling = {}
+    sampling: dict[str, Any] = {}
+    if _NAMES.keys().isdisjoint(body):
+        return sampling
     for key, name in _NAMES.items():
         if body.get(key) is not None:
             value = _stop(body[key]) if name == "stop" else _number(name, body[key])

@@ -5,7 +5,7 @@ from typing import Any
 
 from eagle_train.traffic.entry import Place
 
-MAX_ROW_CHARACTERS = 32 * 2**20
+MAX_ROW_CHARACTERS = 24 * 2**20
 """Of ASCII. Fewer of other text, which takes up to four bytes a character both in memory and as UTF-8."""
 MAX_ROW_SYMBOLS = 2_500_000
 """Strings, numbers and punctuation marks. An empty object is three characters, and takes 70 bytes."""

@@ -147,7 +147,7 @@ def field_name(name: str) -> str:
 
 
 def with_field_names(fields: JsonObject) -> JsonObject:
-    return {field_name(name): value for name, value in fields.items()}
+    return dict(zip(map(field_name, fields), fields.values(), strict=True))
 
 
 def identifier(value: Any) -> str | None:
@@ -156,4 +156,7 @@ def identifier(value: Any) -> str | None:
 
 def first(fields: JsonObject, *names: str) -> Any:
     """The first of these fields that has a value."""
-    return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+    for name in names:
+        if (value := fields.get(name)) not in (None, ""):
+            return value
+    return None

@@ -118,7 +118,8 @@ def test_tools_turns_and_switches_reach_the_template(target):
     ).values()
     assert transformers.AutoTokenizer.from_pretrained(target).decode(sample.prompt) == (
         '<|start|>tools [{"type": "function", "function": {"name": "f", "description": null, "parameters": null}}]'
-        '<|end|><|start|>u x<|end|><|start|>a {"arguments": {"b": 1}, "name": "f"}<|end|><|start|>t y<|end|><|start|>a <think>'
+        '<|end|><|start|>u x<|end|><|start|>a {"arguments": {"b": 1}, "name": "f"}'
+        "<|end|><|start|>t y<|end|><|start|>a <think>"
     )
 
 

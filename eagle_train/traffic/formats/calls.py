@@ -12,6 +12,7 @@ from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import first, identifier, nested_or_text
 
 _TEXTS = "messages", "input", "prompt", "system", "instructions"
+_PATHS = "endpoint", "path", "url", "route"
 _NOT_GENERATION = re.compile(
     r"(?:\A|/v\d|:\d+|/messages|/responses|/completions)/(?:(?:de)?tokenize|count_tokens|input_tokens|embed|embeddings"
     r"|rerank|score|classify|pooling|moderations|render|images/\w+|audio/\w+)\Z"
@@ -25,7 +26,9 @@ PREFILLS = {"continue_final_message": True}
 
 def endpoint(row: Row) -> str:
     """The path of the API that the row names, if any. One that generates nothing makes it unusable."""
-    path = str(first(row, "endpoint", "path", "url", "route") or "").partition("?")[0].rstrip("/")
+    if row.keys().isdisjoint(_PATHS):
+        return ""
+    path = str(first(row, *_PATHS) or "").partition("?")[0].rstrip("/")
     if not re.search(r"\A/|/v\d/|:\d+/", path):
         return ""
     if _NOT_GENERATION.search(path):
