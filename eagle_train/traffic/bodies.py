@@ -6,8 +6,9 @@ from typing import Any
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, JsonObject
 from eagle_train.traffic.items import read_items
-from eagle_train.traffic.messages import assistant, gist, read_messages, read_tools, system_prompt, text_of
+from eagle_train.traffic.messages import assistant, gist, read_messages, read_tools, system_prompt
 from eagle_train.traffic.parameters import is_on, read_constraints, read_sampling, read_template_kwargs
+from eagle_train.traffic.parts import text_of
 from eagle_train.traffic.rendered import from_rendered, from_text
 from eagle_train.traffic.skips import ROW_FAULTS, Unusable
 from eagle_train.traffic.values import identifier, nested, nested_or_text

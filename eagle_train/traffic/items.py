@@ -3,7 +3,8 @@
 from typing import Any
 
 from eagle_train.records import Message
-from eagle_train.traffic.messages import assistant, read_messages, tool_call, tool_result
+from eagle_train.traffic.messages import assistant, read_messages
+from eagle_train.traffic.parts import tool_call, tool_result
 from eagle_train.traffic.skips import Unusable
 
 

@@ -9,7 +9,8 @@ from itertools import islice
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry
-from eagle_train.traffic.messages import ROLES, assistant, read_tools, tool_call, tool_result
+from eagle_train.traffic.messages import ROLES, assistant, read_tools
+from eagle_train.traffic.parts import tool_call, tool_result
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import nested_or_text
 

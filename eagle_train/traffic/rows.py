@@ -10,6 +10,8 @@ from eagle_train.traffic.values import nested
 
 EARLIER = "earlier_requests"
 """How the thread's earlier requests differed from its last, where any did."""
+_MAY_DIFFER = 200
+"""So many characters at the end of a prompt open the reply, and need not be in the next prompt."""
 
 
 def _as_sent(message: Message) -> Message:
@@ -41,10 +43,14 @@ def _row(entry: Entry) -> Row:
 
 
 def _difference(row: Row, last: Row) -> JsonObject:
-    """`row` as changes to `last`. A number in place of messages stands for that many of `last`'s."""
+    """`row` as changes to `last`. A number in place of messages, or of text, stands for that much of `last`'s."""
     if "prompt_token_ids" in row:  # Each turn's ids would make the row grow with the square of its length.
         row["prompt_tokens"] = len(row.pop("prompt_token_ids"))
     changes: JsonObject = {name: row.get(name) for name in last | row if row.get(name) != last.get(name)}
+    if isinstance(prompt := changes.get("rendered_prompt"), str):
+        shared = max(len(prompt) - _MAY_DIFFER, 0)
+        if shared and str(last.get("rendered_prompt")).startswith(prompt[:shared]):
+            changes |= {"rendered_prompt": shared, "rendered_then": prompt[shared:]}
     messages = row["messages"]
     if messages == last["messages"][: len(messages)]:
         changes["messages"] = len(messages)
@@ -86,5 +92,7 @@ def bodies_of(row: Row) -> Iterator[Row]:
         if isinstance(change["messages"], int):
             earlier["messages"] = nested(row["messages"])[: change["messages"]]
             earlier["messages"] += [change["then"]] if change.get("then") else []
+        if isinstance(shared := change.get("rendered_prompt"), int):
+            earlier["rendered_prompt"] = row["rendered_prompt"][:shared] + change["rendered_then"]
         yield earlier
     yield row

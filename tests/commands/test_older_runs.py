@@ -158,3 +158,33 @@ def test_it_keeps_its_requests_where_its_release_overlooked_a_setting(greedy, tm
     log.write_text(log.read_text().replace("json_object", "text"))
     with pytest.raises(eagle_train.InputError, match="requests that this traffic lacks"):
         from_its_log(greedy, tmp_path / "new", from_run=greedy)
+
+
+def test_a_quoted_false_that_its_release_stored_as_a_glob_is_no_change(greedy):
+    state = json.loads((greedy / "run.json").read_text())
+    state["stages"]["training"]["traffic.keep_replies"] = "false"
+    (greedy / "run.json").write_text(json.dumps(state))
+    assert (
+        from_its_log(greedy, greedy)["rounds"] == json.loads((greedy / "report.json").read_text())["rounds"]
+    )
+
+
+def test_a_head_that_began_under_another_reading_of_its_target_is_finished_and_judged(
+    target, traffic, tmp_path
+):
+    settings = SETTINGS | {"head.attention": "mla"}
+    options = {
+        "target": target,
+        "traffic": traffic,
+        "out": tmp_path / "run",
+        "epochs": 1,
+        "settings": settings,
+    }
+    eagle_train.train(**options)
+    # As if its release had overlooked that the target turns only half of its dimensions, which MLA cannot.
+    path = tmp_path / "run/target/config.json"
+    config = json.loads(path.read_text())
+    config["rope_parameters"]["partial_rotary_factor"] = 0.5
+    path.write_text(json.dumps(config))
+    shutil.rmtree(tmp_path / "run/head")
+    assert "rope_mismatch" in codes(eagle_train.distill(**options))

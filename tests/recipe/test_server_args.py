@@ -1,5 +1,7 @@
 import pytest
 
+from eagle_train.cli.common import parse_settings
+from eagle_train.errors import InputError
 from eagle_train.recipe.load import load_recipe
 
 PARSERS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
@@ -56,3 +58,8 @@ def test_a_run_stores_the_sum_and_passes_it_on(caplog):
     assert load_recipe(None, extra, stored).server.args == [*PARSERS, "-tp", "2"]
     assert load_recipe(None, {"server.args": PARSERS}, stored).server.args == PARSERS
     assert "drops -tp. " in caplog.text
+
+
+def test_a_second_set_of_extra_flags_is_refused_and_not_lost():
+    with pytest.raises(InputError, match="all the flags in one"):
+        parse_settings(["server.extra_args=--enforce-eager", "server.extra_args=-tp 2"])

@@ -181,3 +181,15 @@ def test_redaction_leaves_no_ids_and_no_count_that_it_made_wrong(load, chat):
     found = load(rows, redact=True)
     assert [request.logged_prompt for request in found.requests] == [None, 3, None]
     assert "ann@" not in repr(found.rows) and "prompt_token_ids" not in repr(found.rows)
+
+
+@pytest.mark.parametrize("words", [1, 500])
+def test_a_session_of_rendered_prompts_is_written_once_and_not_for_each_turn(load, words):
+    rows, history = [], ""
+    for turn in range(40):
+        history += f"<|im_start|>user\n{turn} {'word ' * words}<|im_end|>\n<|im_start|>assistant\n"
+        rows.append({"prompt": history + "<think>\n", "prompt_token_ids": list(range(len(history) // 4))})
+        history += "Fine.<|im_end|>\n"
+    found = twice(load, rows)
+    assert [request.rendered for request in load(found.rows).requests] == [row["prompt"] for row in rows]
+    assert len(json.dumps(found.rows)) < 5 * len(history) + 500 * len(rows)

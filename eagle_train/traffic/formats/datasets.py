@@ -5,7 +5,8 @@ from typing import Any
 
 from eagle_train.traffic.entry import JsonObject, Place, Row
 from eagle_train.traffic.formats.calls import CallReader, endpoint, is_completions
-from eagle_train.traffic.messages import ROLES, text_of
+from eagle_train.traffic.messages import ROLES
+from eagle_train.traffic.parts import text_of
 from eagle_train.traffic.rendered import is_rendered
 from eagle_train.traffic.values import first, identifier, nested, nested_or_text, with_field_names
 

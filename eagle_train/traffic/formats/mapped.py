@@ -6,7 +6,7 @@ from eagle_train.recipe.traffic import FieldMap
 from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Sink
 from eagle_train.traffic.formats.calls import CallReader
-from eagle_train.traffic.messages import text_of
+from eagle_train.traffic.parts import text_of
 from eagle_train.traffic.values import field_name, nested, nested_or_text, with_field_names
 
 

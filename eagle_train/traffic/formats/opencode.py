@@ -4,7 +4,8 @@ from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.formats.transcript import Transcript
-from eagle_train.traffic.messages import read_messages, tool_result
+from eagle_train.traffic.messages import read_messages
+from eagle_train.traffic.parts import tool_result
 from eagle_train.traffic.skips import Unusable
 from eagle_train.traffic.values import identifier
 

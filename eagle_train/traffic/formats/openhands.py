@@ -10,16 +10,9 @@ from eagle_train.traffic.bodies import read_reply
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.formats.transcript import Transcript
-from eagle_train.traffic.messages import (
-    assistant,
-    positions,
-    read_messages,
-    system_prompt,
-    text_of,
-    tool_call,
-    tool_result,
-)
+from eagle_train.traffic.messages import assistant, positions, read_messages, system_prompt
 from eagle_train.traffic.parameters import read_sampling
+from eagle_train.traffic.parts import text_of, tool_call, tool_result
 from eagle_train.traffic.skips import ROW_FAULTS
 from eagle_train.traffic.values import identifier, plain
 

@@ -7,7 +7,8 @@ from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, JsonObject, Place
 from eagle_train.traffic.formats.calls import PREFILLS, CallReader
 from eagle_train.traffic.items import extend_turn
-from eagle_train.traffic.messages import read_messages, system_prompt, text_of, unpacked
+from eagle_train.traffic.messages import read_messages, system_prompt, unpacked
+from eagle_train.traffic.parts import text_of
 from eagle_train.traffic.skips import ROW_FAULTS, Unusable
 from eagle_train.traffic.values import nested_or_text, with_field_names
 
