@@ -44,6 +44,11 @@ def logged_prompt(*holders: Any) -> int | list[int] | None:
     return None
 
 
+def with_extra_body(body: JsonObject) -> JsonObject:
+    """As a client sends it: with the fields of `extra_body` among the others."""
+    return {**body, **(nested(body["extra_body"]) or {})} if "extra_body" in body else body
+
+
 def with_settings(entry: Entry, body: JsonObject) -> Entry:
     """Give `entry` the tools, sampling, switches, constraints, model and session that `body` names."""
     if tools := body.get("tools") or body.get("functions"):
@@ -128,8 +133,7 @@ def from_body(body: JsonObject, response: Any = None, *, raw: bool = False) -> E
 
     A `prompt` is templated unless it is known to be `raw`, or has a template's markers already.
     """
-    if "extra_body" in body:
-        body = {**body, **(nested(body["extra_body"]) or {})}
+    body = with_extra_body(body)
     if body.get("images"):
         raise Unusable("images")
     if body.get("messages"):

@@ -90,6 +90,13 @@ def test_mini_swe_agent(load, chat):
     assert load([row]).texts == [["task", "a1"]]
 
 
+def test_an_agents_extra_body_may_be_an_object_or_its_json(load, chat):
+    for extra in ({"top_k": 5}, '{"top_k": 5}'):
+        info = {"config": {"model": {"model_kwargs": {"extra_body": extra}}}}
+        (request,) = load([chat("task", trajectory_format="mini-swe-agent-1.1", info=info)]).requests
+        assert request.sampling.top_k == 5
+
+
 def test_openhands_event_folders(load, tmp_path):
     def message(role, text):
         return {

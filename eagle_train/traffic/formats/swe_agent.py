@@ -4,7 +4,7 @@ from typing import Any
 
 from eagle_train.files import digest
 from eagle_train.records import Message
-from eagle_train.traffic.bodies import read_reply, with_settings
+from eagle_train.traffic.bodies import read_reply, with_extra_body, with_settings
 from eagle_train.traffic.entry import Entry, JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Reader
 from eagle_train.traffic.messages import positions, read_messages
@@ -25,8 +25,7 @@ def _settings(row: Row) -> JsonObject:
         "model": model.get("name") or mini.get("model_name"),
         "temperature": model.get("temperature"),
         "top_p": model.get("top_p"),
-        **more,
-        **(more.get("extra_body") or {}),
+        **with_extra_body(more),
     }
 
 
