@@ -3,7 +3,7 @@
 from eagle_train.traffic.bodies import logged_prompt
 from eagle_train.traffic.entry import JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Sink
-from eagle_train.traffic.formats.otlp import spans_of, typed_value
+from eagle_train.traffic.formats.otlp import decoded, spans_of, typed_value
 from eagle_train.traffic.formats.spans import call_parts, event_message
 from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
@@ -38,7 +38,7 @@ class OpenTelemetry(Tracer):
         is_export = "resource_spans" in row or "resource_logs" in row
         for span in spans_of(row) if is_export else [row]:
             with self.blaming(place):
-                self._span(with_field_names(span), place)
+                self._span(decoded(span), place)
 
     def _span(self, span: JsonObject, place: Place) -> None:
         ids = span | (nested(span.get("context")) or {})

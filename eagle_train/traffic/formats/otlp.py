@@ -30,6 +30,12 @@ def attributes_of(logged: Any) -> JsonObject:
     return {pair["key"]: typed_value(pair.get("value")) for pair in logged}
 
 
+def decoded(logged: JsonObject) -> JsonObject:
+    """A span, an event or a log record, with its `attributes` as one plain object."""
+    fields = with_field_names(logged)
+    return fields | {"attributes": attributes_of(fields.get("attributes"))}
+
+
 def _tree(flat: Any) -> Any:
     """Emitters flatten objects and lists into names such as `0.message.role`."""
     if not isinstance(flat, dict):

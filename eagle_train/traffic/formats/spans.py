@@ -3,9 +3,9 @@
 import re
 
 from eagle_train.traffic.entry import JsonObject
-from eagle_train.traffic.formats.otlp import CUT, attribute, attributes_of, typed_value
+from eagle_train.traffic.formats.otlp import CUT, attribute, decoded, typed_value
 from eagle_train.traffic.skips import Unusable
-from eagle_train.traffic.values import first, nested, nested_or_text, with_field_names
+from eagle_train.traffic.values import first, nested, nested_or_text
 
 _NAMES = {
     "kind": "openinference.span.kind gen_ai.operation.name llm.request.type langfuse.observation.type",
@@ -31,8 +31,8 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(?:(\w+)\.message|choice)")
 
 
 def event_message(event: JsonObject) -> JsonObject | None:
-    """Of an event or a log record that holds one message of a call, or one reply."""
-    own = event | attributes_of(event.get("attributes"))
+    """Of a `decoded` event or log record that holds one message of a call, or one reply."""
+    own = event | event["attributes"]
     name = own.get("event_name") or own.get("event.name") or own.get("name")
     if not (match := _MESSAGE_EVENT.fullmatch(str(name))):
         return None
@@ -69,13 +69,13 @@ def _choose_input(found: JsonObject, attributes: JsonObject) -> None:
 
 
 def call_parts(span: JsonObject) -> tuple[JsonObject | None, list[JsonObject]]:
-    """The parts of the call, or None for a span of anything else, and the messages in its events."""
+    """The parts of a `decoded` span's call, or None for any other span, and the messages in its events."""
     attributes = {name.removeprefix("attributes."): value for name, value in span.items()}
-    attributes |= attributes_of(span.get("attributes"))
-    events = [with_field_names(event) for event in nested(attributes.get("events")) or ()]
+    attributes |= span["attributes"]
+    events = [decoded(event) for event in nested(attributes.get("events")) or ()]
     messages = list(filter(None, map(event_message, events)))
     for event in events:
-        attributes |= attributes_of(event.get("attributes"))
+        attributes |= event["attributes"]
     if sum(name.count(".") for name in attributes) > _MOST_NAME_PARTS:
         raise Unusable("too_long")
     found = {
