@@ -12,6 +12,7 @@ Tensor shapes use the same letters in the whole package:
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -58,6 +59,15 @@ PROMPT_SWITCHES = "add_generation_prompt", "continue_final_message", "add_specia
 """Among a request's `template_kwargs`, these say how its prompt begins and ends."""
 RENDERED_CONSTRAINTS = "tool_choice", "response_format"
 """vLLM shows these to a target's own renderer, as Kimi-K3 has, but not to a template."""
+
+
+def calls_as_sent(message: Message) -> list[dict[str, Any]]:
+    """Its tool calls as the chat API has them, with their arguments as JSON text."""
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return calls
 
 
 def constrains(setting: tuple[str, Any]) -> bool:

@@ -1,9 +1,8 @@
 """A request as vLLM's chat endpoint takes it."""
 
-import json
 from typing import Any
 
-from eagle_train.records import PROMPT_SWITCHES, RENDERED_CONSTRAINTS, Message
+from eagle_train.records import PROMPT_SWITCHES, RENDERED_CONSTRAINTS, Message, calls_as_sent
 from eagle_train.target.spec import TargetSpec
 
 EFFORTS = "low", "medium", "high"
@@ -15,11 +14,7 @@ def _as_sent(message: Message) -> Message:
     if "reasoning_content" in message:
         sent["reasoning"] = message["reasoning_content"]
     if "tool_calls" in message:
-        functions = (call["function"] for call in message["tool_calls"])
-        encoded = (f | {"arguments": json.dumps(f["arguments"], ensure_ascii=False)} for f in functions)
-        sent["tool_calls"] = [
-            call | {"function": f} for call, f in zip(message["tool_calls"], encoded, strict=True)
-        ]
+        sent["tool_calls"] = calls_as_sent(message)
     return sent
 
 

@@ -1,10 +1,9 @@
 """Threads as OpenAI chat rows, and back. Reading the rows again gives the same requests."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from eagle_train.records import Message
+from eagle_train.records import Message, calls_as_sent
 from eagle_train.traffic.entry import Entry, JsonObject, Row
 from eagle_train.traffic.values import nested
 
@@ -15,11 +14,7 @@ _MAY_DIFFER = 200
 
 
 def _as_sent(message: Message) -> Message:
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
-    return {**message, "content": message["content"] or None, "tool_calls": calls}
+    return {**message, "content": message["content"] or None, "tool_calls": calls_as_sent(message)}
 
 
 def _row(entry: Entry) -> Row:
