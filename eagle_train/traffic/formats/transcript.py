@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from eagle_train.records import Message
 from eagle_train.traffic.entry import Entry, Place
@@ -22,6 +23,13 @@ def is_local(message: Message) -> bool:
     return message["role"] == "user" and bool(_LOCAL.match(message["content"]))
 
 
+class _Fault(NamedTuple):
+    usable: int
+    """How many messages came before it."""
+    reason: str
+    place: Place
+
+
 class Transcript:
     def __init__(self, reader: Reader, settings: Entry) -> None:
         self._reader = reader
@@ -29,12 +37,11 @@ class Transcript:
         self.messages: list[Message] = []
         self._carried = 0
         self._place: Place | None = None
-        self._usable: int | None = None
-        self._fault: tuple[str, Place] | None = None
+        self._fault: _Fault | None = None
 
     @property
     def is_whole(self) -> bool:
-        return self._usable is None
+        return self._fault is None
 
     @contextmanager
     def event(self, place: Place) -> Iterator[None]:
@@ -43,18 +50,18 @@ class Transcript:
         try:
             yield
         except ROW_FAULTS as fault:
-            if self._usable is None:
-                self._usable, self._fault = length, (reason_for(fault), place)
+            self._fault = self._fault or _Fault(length, reason_for(fault), place)
             self.messages.append({"role": "user", "content": ""})  # So that the turns after it are counted.
-        self._place = self._place or place
+        self._place = self._place or place  # The event may have restarted the thread.
 
     def emit(self) -> None:
-        while len(self.messages) > (self._usable or 0) and is_local(self.messages[-1]):
+        fault = self._fault
+        while len(self.messages) > (fault.usable if fault else 0) and is_local(self.messages[-1]):
             self.messages.pop()
-        if self._usable is not None and self._fault:
-            for _ in [end for end in Entry(self.messages).turns() if end > self._usable] or [0]:
-                self._reader.sink.skip(*self._fault)
-        messages = self.messages[: self._usable]
+        if fault:
+            for _ in [end for end in Entry(self.messages).turns() if end > fault.usable] or [0]:
+                self._reader.sink.skip(fault.reason, fault.place)
+        messages = self.messages[: fault.usable if fault else None]
         carried = positions(messages[: self._carried], "assistant")
         entry = replace(self.settings, messages=messages, context_only=carried)
         is_due = any(end >= self._carried for end in entry.turns())
@@ -66,7 +73,7 @@ class Transcript:
         """Emit the thread so far and begin another from a rewritten `history`, as when the history is compacted."""
         self.emit()
         self.messages, self._carried = list(history), len(history)
-        self._place = self._usable = None
+        self._place = self._fault = None
 
     def carry(self) -> None:
         """Mark the messages so far as rewritten history, whose turns were never asked in that form."""
@@ -75,5 +82,5 @@ class Transcript:
     def rewind(self, length: int) -> None:
         del self.messages[length:]
         self._carried = min(self._carried, length)
-        if self._usable is not None and self._usable >= length:
-            self._usable = None
+        if self._fault and self._fault.usable >= length:
+            self._fault = None
