@@ -83,6 +83,8 @@ def _reply(response: Any) -> list[Message]:
 
 def read_reply(response: Any) -> list[Message]:
     """The reply as a list of one message, or of none: a request is of use without it."""
+    if response is None:
+        return []
     with suppress(*ROW_FAULTS):
         (message,) = _reply(response)
         if message["role"] == "assistant" and (message["content"] or "tool_calls" in message):
@@ -93,7 +95,7 @@ def read_reply(response: Any) -> list[Message]:
 def _with_reply(entry: Entry, body: JsonObject, last: Any, response: Any) -> Entry:
     """`last` is the request's last message as it was logged. An assistant's is the reply itself in a data set,
     and in a request it is part of the prompt: either begun for the target to go on with, or a finished turn."""
-    messages, reply = entry.messages, read_reply(response) if response is not None else []
+    messages, reply = entry.messages, read_reply(response)
     if not messages or messages[-1]["role"] != "assistant":
         messages += reply
         if body.get("add_generation_prompt") is False and not reply:
@@ -116,7 +118,7 @@ def _from_prompt(body: JsonObject, response: Any, raw: bool) -> Entry:
     prompt, answer = body["prompt"], nested_or_text(response)
     if isinstance(prompt, list) and len(prompt) == 1 and type(prompt[0]) is not int:
         prompt = prompt[0]
-    text = reply[0]["content"] if response is not None and (reply := read_reply(response)) else None
+    text = reply[0]["content"] if (reply := read_reply(response)) else None
     with suppress(*ROW_FAULTS):
         raw = raw or (isinstance(answer, dict) and "text" in answer["choices"][0])
     if raw or isinstance(prompt, list):

@@ -72,9 +72,8 @@ def _flat(raw: Any) -> dict[str, Any]:
     elif "role" not in raw and isinstance(inner := raw.get("data", raw.get("message")), dict):
         raw = {"type": raw.get("type"), "content": None} | inner
     raw = raw if "role" in raw and "content" in raw and len(raw) == 2 else with_field_names(raw)
-    if "role" not in raw and str(raw.get("type")).lower().startswith(
-        "tool"
-    ):  # LangChain sends no tool's name.
+    # LangChain sends no tool's name.
+    if "role" not in raw and str(raw.get("type")).lower().startswith("tool"):
         raw = raw | {"name": None}
     more = raw.get("additional_kwargs")
     return raw | {name: value for name, value in more.items() if not raw.get(name)} if more else raw
@@ -178,8 +177,8 @@ def read_tools(logged: Any) -> list[dict[str, Any]] | None:
                 "name": fields["name"],
                 "description": fields.get("description"),
                 "parameters": schema,
+                "strict": fields.get("strict") or None,
             }
-            function |= {"strict": fields.get("strict") or None}
             tools.append(
                 {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
             )

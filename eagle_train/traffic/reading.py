@@ -12,7 +12,7 @@ from eagle_train.errors import InputError
 from eagle_train.progress import SECONDS_BETWEEN_LINES, log
 from eagle_train.recipe.traffic import TrafficSettings
 from eagle_train.traffic.containers import IS_LOG, read_rows
-from eagle_train.traffic.containers.envelopes import CALL, frame_rows, logged_value, page_rows
+from eagle_train.traffic.containers.envelopes import CALL, frame_rows, logged_value, page_rows, without_loguru
 from eagle_train.traffic.containers.json_text import PADDING, line_values
 from eagle_train.traffic.containers.paths import expand, is_read
 from eagle_train.traffic.entry import Entry, File, Place, Row
@@ -81,8 +81,7 @@ class Reading:
         return is_log or self._detect(names) is not None
 
     def _row(self, logged: Row, place: Place) -> None:
-        if "record" in logged and "text" in logged and isinstance(logged["record"], dict):  # Loguru's
-            logged = logged["record"].get("extra", {}) | {"message": logged["record"]["message"]}
+        logged = without_loguru(logged)
         if (rows := frame_rows(logged)) is None:
             row = with_field_names(logged)
             wanting = (reader for reader in self._choosy if reader.wants(row))

@@ -25,6 +25,13 @@ CALL = re.compile(
 """Text that has this is no mere chatter."""
 
 
+def without_loguru(row: Row) -> Row:
+    """Loguru keeps a record's fields a level down, beside a `text` that would be taken for a prompt."""
+    if "record" in row and "text" in row and isinstance(record := row["record"], dict):
+        return {**record.get("extra", {}), "message": record["message"]}
+    return row
+
+
 def logged_value(row: Row) -> Any:
     """What the program gave its logger: a call, under any name, or else a line of text."""
     for name, value in row.items():

@@ -14,13 +14,12 @@ class Chat(CallReader):
     signatures = ({"messages"},)
 
     def read(self, row: Row, place: Place) -> None:
-        endpoint(row)
+        endpoint(row)  # Refuses a call that generates nothing.
         for body in bodies_of(row):
-            response = body.get("rendered_reply") or body.get("response")
+            response = row if "choices" in row else body.get("rendered_reply") or body.get("response")
             if body.get("rendered_prompt"):
                 prompt = {"messages": None, "input": None, "prompt": body["rendered_prompt"]}
                 body = {"add_special_tokens": False} | body | prompt
-            response = row if "choices" in row else response
             self.emit_call(
                 body, response, place, raw="rendered_prompt" in body, row_id=identifier(row.get("id"))
             )

@@ -47,6 +47,11 @@ class _Node:
     seen: int | list[int] | None = None
 
 
+def _above(row: Row) -> str | None:
+    """The id of the line that this one follows. A summary begins a thread of its own."""
+    return None if row.get("is_compact_summary") else row.get("parent_uuid")
+
+
 class ClaudeCode(Reader):
     name = "claude-code"
     signatures = ({"type", "uuid", "parent_uuid"}, {"type", "uuid", "message"})
@@ -70,7 +75,7 @@ class ClaudeCode(Reader):
     def read(self, row: Row, place: Place) -> None:
         if not row.get("uuid"):
             return
-        above = None if row.get("is_compact_summary") else row.get("parent_uuid")
+        above = _above(row)
         if not above and self._nodes and self._nodes[-1].session != identifier(row.get("session_id")):
             self.end_file()
         if above and above not in self._by_id:
@@ -86,14 +91,13 @@ class ClaudeCode(Reader):
 
     def _add(self, row: Row, place: Place) -> None:
         session = identifier(row.get("session_id"))
-        above = None if row.get("is_compact_summary") else row.get("parent_uuid")
+        above = _above(row)
         orphan = bool(above) and (above not in self._by_id or above in self._lost)
         if orphan:
             self._lost.add(row["uuid"])
         parent = self._by_id[row["uuid"]] = self._by_id.get(above or "")
-        if (row.get("attachment") or {}).get(
-            "type"
-        ) == "queued_command":  # Typed while the model was at work.
+        if (row.get("attachment") or {}).get("type") == "queued_command":
+            # It was typed while the model was at work.
             row = row | {"type": "user", "message": {"content": row["attachment"]["prompt"]}}
         message = row.get("message") or {}
         if row["type"] not in ("user", "assistant") or message.get("model") == "<synthetic>":
@@ -147,7 +151,8 @@ class ClaudeCode(Reader):
                 self.sink.skip(*faults[node])
             if node in usable:
                 continued.add(node.parent)
-                ends += [node] * (node not in continued)
+                if node not in continued:
+                    ends.append(node)
         for end in reversed(ends):
             path = [end]
             while path[-1].parent:

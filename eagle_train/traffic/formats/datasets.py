@@ -51,15 +51,9 @@ class ShareGPT(_Dataset):
                     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
                     messages.append({**turn, "role": "tool", "content": text})
             else:
+                role = speaker if speaker == "developer" else ROLES.get(speaker)
                 # Some sets name the model that answered in place of a role.
-                is_model = speaker not in ROLES and previous.get("role") == "user"
-                role = (
-                    "assistant"
-                    if is_model
-                    else "developer"
-                    if speaker == "developer"
-                    else ROLES.get(speaker, speaker)
-                )
+                role = role or ("assistant" if previous.get("role") == "user" else speaker)
                 messages.append({**turn, "role": role, "content": value})
         self.emit_body(row, place, messages=messages)
 

@@ -19,6 +19,14 @@ def _api(body: JsonObject, response: Any) -> str:
     return "openai-chat" if body.get("messages") else "prompt-completion"
 
 
+def _generates_nothing(body: JsonObject, answer: JsonObject) -> bool:
+    """For a log that does not name the endpoint."""
+    tokenizes = {"tokens", "max_model_len"} <= answer.keys()
+    counts_tokens = answer.keys() - {"context_management"} == {"input_tokens"}
+    embeds = "embed" in str(body.get("model")) or "encoding_format" in body
+    return tokenizes or counts_tokens or embeds or isinstance(answer.get("data"), list)
+
+
 class Exchange(CallReader):
     cut = "logger_cut"
 
@@ -37,15 +45,7 @@ class Exchange(CallReader):
         if isinstance(response, dict) and "body" in response:
             response = response["body"]
         answer = response if isinstance(response, dict) else {}
-        is_other = {"tokens", "max_model_len"} <= answer.keys() or answer.keys() - {"context_management"} == {
-            "input_tokens"
-        }
-        if (
-            is_other
-            or isinstance(answer.get("data"), list)
-            or "embed" in str(body.get("model"))
-            or "encoding_format" in body
-        ):
+        if _generates_nothing(body, answer):
             raise Unusable("not_chat")
         raw = is_completions(path, body) and "done" not in answer
         if path.endswith("/messages"):

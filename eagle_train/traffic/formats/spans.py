@@ -55,9 +55,8 @@ def _choose_input(found: JsonObject, attributes: JsonObject) -> None:
     sent, answer = nested_or_text(value), nested_or_text(found["any_output"])
     if isinstance(sent, dict) and sent.keys() & {"messages", "input"}:
         found["input"] = sent
-    elif isinstance(sent, str) and sent.startswith(
-        '{"'
-    ):  # It was cut, and so was any text of the same length.
+    elif isinstance(sent, str) and sent.startswith('{"'):
+        # It was cut, and so was any text of the same length.
         flat = (
             each
             for name, each in attributes.items()

@@ -24,7 +24,7 @@ def as_prompt(body: JsonObject) -> JsonObject:
     prompts = []
     for message in body["messages"]:
         fields = {"content": message} if isinstance(message, str) else unpacked(message)
-        prompt = fields["content"] or fields.get("parts") or fields.get("user")
+        prompt = fields["content"] or fields.get("user")
         prompts.append(prompt if isinstance(prompt, list) and type(prompt[0]) is int else text_of(prompt))
     return body | {"messages": None, "prompt": prompts}
 

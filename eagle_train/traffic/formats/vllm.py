@@ -81,10 +81,8 @@ class Vllm(Reader):
 
     def _engine(self, key: str, given: str, part: str, text: str, place: Place) -> None:
         flight, self._engine_line = self._flights.get(key), place.line
-        if (
-            flight is not None and given == f"{flight.id}_0"
-        ):  # Some releases log a Responses request under both.
-            return
+        if flight is not None and given == f"{flight.id}_0":
+            return  # Some releases log a Responses request under both.
         if flight is None or getattr(flight, part):
             if (flight := self._find_body(given, text, place)) is None:
                 return
@@ -119,9 +117,8 @@ class Vllm(Reader):
             if is_unclaimed and self._engine_line > flight.place.line:
                 raise Unusable("failed_request")
             self.emit(flight.entry(self._limit), flight.place)
-            while (
-                not flight.id and flight.item + 1 < flight.prompts
-            ):  # The engine's lines are not in the log.
+            # Where the engine's lines are not in the log, the body stands for each of its prompts.
+            while not flight.id and flight.item + 1 < flight.prompts:
                 flight.item += 1
                 self.emit(flight.entry(self._limit), flight.place)
 
