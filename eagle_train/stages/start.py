@@ -21,7 +21,8 @@ from eagle_train.run.attempt import Run
 from eagle_train.run.folder import START_VERSION
 from eagle_train.run.states import RunStates
 from eagle_train.training.defaults import hyperparameters_for
-from eagle_train.training.schedule import Example, epoch_tokens
+from eagle_train.training.examples import Examples
+from eagle_train.training.schedule import epoch_tokens
 from eagle_train.training.scoring import total
 
 GROWTH_MAY_COST = 0.01
@@ -29,7 +30,7 @@ ROWS_AN_INPUT = 8
 """A new head may read about this many rows for each of its aux values, if there are so many."""
 
 
-def _spread(run: Run, members: list[Example]) -> Iterator[Features]:
+def _spread(run: Run, members: Examples) -> Iterator[Features]:
     stride = max(1, sum(member.supervised for member in members) // (ROWS_AN_INPUT * run.spec.aux_width))
     keys = [member.key for member in members[::stride]]
     log.info("Fitting the start on %d samples.", len(keys))
@@ -37,7 +38,7 @@ def _spread(run: Run, members: list[Example]) -> Iterator[Features]:
         yield from states.read(keys)
 
 
-def _new(run: Run, counts: Tensor, members: list[Example], hyper: Hyperparameters) -> StoredHead:
+def _new(run: Run, counts: Tensor, members: Examples, hyper: Hyperparameters) -> StoredHead:
     spec = vocabulary.sized(run.spec, run.recipe.head, int(counts.count_nonzero()))
     draft_ids = vocabulary.choose(counts, spec.draft_vocab_size)
     weights = kind_of(spec).new_weights(spec, run.tensors, draft_ids, hyper, _spread(run, members))

@@ -5,29 +5,20 @@ Steps depend only on the data and the seed, so a run resumes on any number of ra
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 from eagle_train.records import Hyperparameters
+from eagle_train.training.examples import Example, Examples
 
 CONTEXT_ROW_COST = 0.1
 """A prompt row's cost beside a live row's: it gives one key and value, and no steps."""
 
 
-@dataclass(frozen=True)
-class Example:
-    key: str
-    conversation: str
-    prompt_tokens: int
-    supervised: int
-    weight: float = 1.0
+def epoch_tokens(examples: Examples) -> float:
+    return float(examples.supervised @ examples.weight)
 
 
-def epoch_tokens(examples: Sequence[Example]) -> float:
-    return sum(example.supervised * example.weight for example in examples)
-
-
-def plan_steps(examples: Sequence[Example], hyper: Hyperparameters) -> list[list[Example]]:
+def plan_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Example]]:
     """Conversations are shuffled whole, so that their turns meet in a batch and share their history."""
     conversations = [list(turns) for _, turns in groupby(examples, lambda example: example.conversation)]
     steps: list[list[Example]] = []
@@ -53,7 +44,7 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
 
 def cost(examples: Sequence[Example]) -> float:
     """A conversation's history is counted once."""
-    longest: dict[str, int] = {}
+    longest: dict[int, int] = {}
     for example in examples:
         longest[example.conversation] = max(longest.get(example.conversation, 0), example.prompt_tokens)
     return sum(example.supervised for example in examples) + CONTEXT_ROW_COST * sum(longest.values())
