@@ -1,9 +1,12 @@
 """Messages and progress bars, all on stderr."""
 
 import logging
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from rich.console import Console
@@ -13,6 +16,7 @@ log = logging.getLogger("eagle_train")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 SECONDS_BETWEEN_LINES = 30
+SECONDS_OF_SILENCE: float = 60
 
 
 class _Handler(logging.Handler):
@@ -29,6 +33,84 @@ def show_messages(level: int) -> None:
     log.setLevel(level)
 
 
+@dataclass(eq=False)
+class _Wait:
+    what: str | Callable[[], str]
+    any_rank: bool = False
+    is_bar: bool = False
+    since: float = field(default_factory=time.monotonic)
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class _Watchdog:
+    """Breaks a long silence with the innermost wait of each thread."""
+
+    def __init__(self) -> None:
+        self._waits: list[_Wait] = []
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._heard = 0.0
+
+    def hear(self, _: object = None) -> bool:
+        self._heard = time.monotonic()
+        return True
+
+    @contextmanager
+    def watch(self, wait: _Wait) -> Iterator[None]:
+        with self._changed:
+            if not self._waits:
+                self._changed.notify()
+            self._waits.append(wait)
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._run, daemon=True)
+                self._thread.start()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._waits.remove(wait)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait(SECONDS_OF_SILENCE / 60 if self._waits else None)
+                waits = list(self._waits)
+            if time.monotonic() - self._heard >= SECONDS_OF_SILENCE:
+                self._speak(waits)
+
+    def _speak(self, waits: list[_Wait]) -> None:
+        now, rank = time.monotonic(), os.environ.get("RANK", "0")
+        if rank != "0":  # It is always silent, so only a long wait is news.
+            waits = [wait for wait in waits if wait.any_rank and now - wait.since >= SECONDS_OF_SILENCE]
+        # A wait that has only just begun did not cause the silence.
+        waits = [wait for wait in waits if now - wait.since >= SECONDS_OF_SILENCE / 10]
+        specific = [wait for wait in waits if not wait.is_bar] or waits
+        if not (innermost := {wait.thread: wait for wait in specific}.values()):
+            return
+        names = dict.fromkeys(wait.what if isinstance(wait.what, str) else wait.what() for wait in innermost)
+        what = ", and for ".join(list(names)[:3])
+        waited = timedelta(seconds=round(now - min(wait.since for wait in innermost)))
+        if rank == "0":
+            log.info("Waiting for %s (%s so far).", what, waited)
+        else:
+            log.error("Rank %s is waiting for %s (%s so far).", rank, what, waited)
+        self.hear()
+
+
+_watchdog = _Watchdog()
+log.addFilter(_watchdog.hear)
+
+
+@contextmanager
+def waiting(what: str | Callable[[], str], *, any_rank: bool = False) -> Iterator[None]:
+    """After each minute of silence, say "Waiting for `what`". It must hold no traffic.
+
+    Ranks above 0 say it only with `any_rank`, which is for a wait that rank 0 cannot know of.
+    """
+    with _watchdog.watch(_Wait(what, any_rank)):
+        yield
+
+
 def _status(done: float, fresh: float, total: float, unit: str, seconds: float) -> str:
     rate = fresh / max(seconds, 1e-9)
     left = timedelta(seconds=round(max(total - done, 0) / rate)) if rate else "?"
@@ -42,17 +124,19 @@ def track(label: str, total: int, unit: str, done: int = 0) -> Iterator[Callable
     columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.description}", markup=False)
     before = done
     started = logged = time.monotonic()
+    stalled = _Wait(lambda: f"progress in {label.lower()}, at {done:,}/{total:,} {unit}", is_bar=True)
 
-    with Progress(*columns, console=console) if live else nullcontext() as bar:
+    with Progress(*columns, console=console) if live else nullcontext() as bar, _watchdog.watch(stalled):
         task = bar.add_task("", total=total, completed=done) if bar else None
 
         def advance(amount: int) -> None:
             nonlocal done, logged
             done += amount
-            now = time.monotonic()
+            now = stalled.since = time.monotonic()
             status = _status(done, done - before, total, unit, now - started)
             if bar and task is not None:
                 bar.update(task, completed=done, description=status)
+                _watchdog.hear()
             elif now - logged >= SECONDS_BETWEEN_LINES or done >= total:
                 logged = now
                 log.info("%s: %s", label, status)
