@@ -74,6 +74,20 @@ class Drafts:
         return seen
 
 
+@dataclass(frozen=True)
+class RowFlops:
+    """The arithmetic of training, forward and backward. It is linear in a micro-batch's rows and pairs."""
+
+    row: float
+    """For any row, shared or not."""
+    live: float
+    """For a live row, beyond that."""
+    row_pair: float = 0.0
+    """For any row, and each row that it attends to."""
+    live_pair: float = 0.0
+    """For a live row, and each row that it attends to."""
+
+
 class Drafter(Protocol):
     """A head at work on one reply. Each call first takes in the target's states for newly accepted positions,
     and the token that follows each."""
@@ -154,3 +168,7 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def step_bytes(self, hyper: Hyperparameters, shape: BatchShape, size: int, on_gpu: bool) -> float:
         """The most that one micro-batch adds to the memory, with values of `size` bytes."""
+
+    @abstractmethod
+    def row_flops(self, hyper: Hyperparameters) -> RowFlops:
+        """By this, a step's samples are shared among ranks."""

@@ -27,7 +27,8 @@ from eagle_train.target.tensors import TargetTensors, read_tensors
 from eagle_train.teacher.jobs import settled
 
 RUN_VERSION = 1
-INDEX_VERSION = START_VERSION = 2
+INDEX_VERSION = 2
+START_VERSION = 3
 READING = 2
 """Goes up when a release finds other requests in the same logs."""
 

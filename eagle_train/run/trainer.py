@@ -8,22 +8,22 @@ from eagle_train.run import splits
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.states import RunStates
 from eagle_train.training.backend import Backend
-from eagle_train.training.defaults import plain_hyperparameters
+from eagle_train.training.defaults import unrecorded_hyperparameters
 from eagle_train.training.loop import Trainer
 from eagle_train.training.objective import Objective
-from eagle_train.training.schedule import Example, epoch_tokens, plan_steps
+from eagle_train.training.schedule import Schedule, epoch_tokens
 
 
-def schedule_of(run: StoredRun, spec: HeadSpec) -> tuple[Hyperparameters, list[list[Example]]]:
+def schedule_of(run: StoredRun, spec: HeadSpec) -> tuple[Hyperparameters, Schedule]:
     """The hyperparameters with which training began, and its steps."""
     settings, recorded = run.recipe.train, run.start().get("method")
     examples = splits.training_examples(run, settings)
     hyper = (
         Hyperparameters(**recorded)
         if recorded
-        else plain_hyperparameters(settings, spec, epoch_tokens(examples))
+        else unrecorded_hyperparameters(settings, spec, epoch_tokens(examples))
     )
-    return hyper, plan_steps(examples, hyper)
+    return hyper, Schedule(examples, hyper)
 
 
 def fit_here(run: StoredRun, backend_class: type[Backend] = Backend) -> None:
@@ -34,5 +34,6 @@ def fit_here(run: StoredRun, backend_class: type[Backend] = Backend) -> None:
     )
     backend.objective.fuse()
     run_id = digest([str(run.folder), (run.folder / "start.json").stat().st_mtime_ns])[:16]
+    validation = splits.examples(run, "validation")
     with RunStates(run, backend.ranks) as states:
-        Trainer(backend, run.recipe, states, steps, splits.keys(run, "validation"), run.folder, run_id).run()
+        Trainer(backend, run.recipe, states, steps, validation, run.folder, run_id).run()

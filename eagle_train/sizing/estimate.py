@@ -20,7 +20,7 @@ from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tokenizer import TemplateError, Tokenizer
 from eagle_train.teacher.jobs import Job, JobMaker, Renderer
 from eagle_train.training.defaults import hyperparameters_for
-from eagle_train.training.schedule import CONTEXT_ROW_COST
+from eagle_train.training.sharing import CONTEXT_ROW_COST
 
 MEASURED_REQUESTS, MEASURED_TOKENS = 2000, 2_000_000
 """Prompts are tokenized up to either of these counts, and the rest are taken to be like them."""

@@ -13,7 +13,12 @@ FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
 TOKENS_A_WEIGHT = 0.2
 """Scarce traffic is repeated until training has seen this many tokens for each of the head's inner weights."""
 STEPS_AN_EPOCH, SHORT_RUN = 100, 400
-BATCH_TOKENS_RANGE = 512, 32768
+BATCH_TOKENS_RANGE = 512, 2**20
+LARGE_BATCH = 2**18
+"""Past this, the step and the number of steps share the data's growth, each by its square root."""
+LARGEST_BATCH_IN_VERSION_1 = 32768
+SORTED_STEPS = 10
+"""About as many as the momentum averages, so that an update still mixes long and short conversations."""
 PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 """Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
 DECAY_AN_EPOCH = 0.2
@@ -25,7 +30,7 @@ STATE_LOSS_AN_EPOCH = 2.0
 
 def _batch(tokens: float) -> int:
     low, high = BATCH_TOKENS_RANGE
-    return max(low, min(high, int(tokens)))
+    return max(low, min(high, int(min(tokens, math.sqrt(tokens * LARGE_BATCH)))))
 
 
 def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparameters:
@@ -33,15 +38,17 @@ def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparamet
     return replace(hyper, **{name: value for name, value in given.items() if value is not None})
 
 
-def plain_hyperparameters(settings: TrainSettings, spec: HeadSpec, epoch_tokens: float) -> Hyperparameters:
-    """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's.
-
-    Runs whose `start.json` is of version 1 recorded none, and began with these. They must not change.
-    """
+def _plain(settings: TrainSettings, spec: HeadSpec, batch: int) -> Hyperparameters:
+    """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's."""
     rate = PLAIN_RATES[settings.optimizer] / spec.hidden_size**0.5
-    return _with_given(
-        Hyperparameters(batch_tokens=_batch(epoch_tokens / STEPS_AN_EPOCH), learning_rate=rate), settings
-    )
+    return _with_given(Hyperparameters(batch_tokens=batch, learning_rate=rate), settings)
+
+
+def unrecorded_hyperparameters(
+    settings: TrainSettings, spec: HeadSpec, epoch_tokens: float
+) -> Hyperparameters:
+    """Runs whose `start.json` is of version 1 recorded none, and began with these. They must not change."""
+    return _plain(settings, spec, min(_batch(epoch_tokens / STEPS_AN_EPOCH), LARGEST_BATCH_IN_VERSION_1))
 
 
 def _for_a_new_head(
@@ -81,5 +88,7 @@ def hyperparameters_for(recipe: Recipe, spec: HeadSpec, epoch_tokens: float) -> 
             )
         if recipe.train.state_loss and spec.hidden_size != spec.target_hidden_size:
             raise InputError("train.state_loss needs a head as wide as the target", "Leave it unset.")
-        return plain_hyperparameters(recipe.train, spec, epoch_tokens)
-    return _for_a_new_head(recipe.train, spec, epoch_tokens, streams=recipe.store.max_gb is not None)
+        hyper = _plain(recipe.train, spec, _batch(epoch_tokens / STEPS_AN_EPOCH))
+    else:
+        hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=recipe.store.max_gb is not None)
+    return replace(hyper, sorted_steps=SORTED_STEPS)

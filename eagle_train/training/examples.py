@@ -39,5 +39,8 @@ class Examples:
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return type(self)(*(column[rows] for column in self._columns()))
 
+    def hex_keys(self) -> list[str]:
+        return [key.hex() for key in self.key.tolist()]
+
     def _columns(self) -> list[NDArray[Any]]:
         return [getattr(self, field.name) for field in fields(self)]

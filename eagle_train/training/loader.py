@@ -1,7 +1,7 @@
 """Fetch and pack this rank's samples, ahead of the loop."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
@@ -11,8 +11,10 @@ from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.packing import pack
 from eagle_train.records import Features
 from eagle_train.training.backend import Backend, MicroBatch
+from eagle_train.training.costs import Costs
 from eagle_train.training.noise import add_noise
-from eagle_train.training.schedule import Example, share
+from eagle_train.training.schedule import Schedule
+from eagle_train.training.sharing import share
 
 
 class StateSource(Protocol):
@@ -22,8 +24,6 @@ class StateSource(Protocol):
     def start(self, keys: Sequence[str]) -> Callable[[], list[Features]]:
         """Quick. The function that it returns does the slow part, in another thread."""
 
-    def read(self, keys: Sequence[str]) -> Iterator[Features]: ...
-
 
 def _filler(spec: HeadSpec) -> Features:
     """For a rank with nothing to do. It must still give every parameter a gradient, or the others hang."""
@@ -32,10 +32,11 @@ def _filler(spec: HeadSpec) -> Features:
 
 
 def load_batches(
-    source: StateSource, steps: Sequence[list[Example]], done: int, backend: Backend, micro_batch_tokens: int
+    source: StateSource, steps: Schedule, done: int, backend: Backend, micro_batch_tokens: int
 ) -> Generator[MicroBatch, None, None]:
     """This rank's micro-batches, after `done` steps. Only a few are in memory, as a whole step may not fit."""
     spec, hyper = backend.objective.head.spec, backend.hyper
+    costs = Costs(backend.objective.head, hyper)
 
     def assemble(fetch: Callable[[], list[Features]], number: int, scale: float, last: bool) -> MicroBatch:
         samples = fetch()
@@ -46,11 +47,12 @@ def load_batches(
 
     with ThreadPoolExecutor(source.ahead) as threads:
         ahead: deque[Future[MicroBatch]] = deque()
-        for number, step in enumerate(steps[done:], done):
-            own = share(step, backend.ranks, micro_batch_tokens)[backend.rank]
-            scale = 1 / sum(example.supervised for example in step)
-            for count, examples in enumerate(own, 1):
-                fetch = source.start([example.key for example in examples])
+        for number in range(done, len(steps)):
+            step = steps[number]
+            own = share(step, backend.ranks, micro_batch_tokens, costs)[backend.rank]
+            scale = 1 / int(step.supervised.sum())
+            for count, rows in enumerate(own, 1):
+                fetch = source.start(step[rows].hex_keys())
                 ahead.append(threads.submit(assemble, fetch, number, scale, count == len(own)))
                 if len(ahead) > source.ahead:
                     yield ahead.popleft().result()

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,12 @@ from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
 from eagle_train.training.backend import Backend, MicroBatch
 from eagle_train.training.checkpoints import Checkpoint, Checkpoints
+from eagle_train.training.costs import Costs
+from eagle_train.training.examples import Examples
 from eagle_train.training.loader import StateSource, load_batches
-from eagle_train.training.schedule import Example, rate_factor
-from eagle_train.training.scoring import score, total
+from eagle_train.training.schedule import Schedule, rate_factor
+from eagle_train.training.scoring import score_together, total
+from eagle_train.training.sharing import share
 from eagle_train.training.tracking import Tracker
 
 VALIDATIONS = 10
@@ -54,8 +57,8 @@ class Trainer:
     backend: Backend
     recipe: Recipe
     states: StateSource
-    steps: Sequence[list[Example]]
-    validation: Sequence[str]
+    steps: Schedule
+    validation: Examples
     folder: Path
     run_id: str
 
@@ -139,9 +142,13 @@ class Trainer:
             )
 
     def _validate(self) -> float:
-        backend, k = self.backend, self.recipe.eval.k
-        samples = self.states.read(self.validation[backend.rank :: backend.ranks])
-        own = total(score(backend.objective.head, samples, [k], backend.objective.kernel), k)
+        """Shared out as a step is, so a session's turns share their history here too."""
+        backend, k, head = self.backend, self.recipe.eval.k, self.backend.objective.head
+        limit, costs = self.recipe.compute.micro_batch_tokens, Costs(head, backend.hyper)
+        shares = share(self.validation, backend.ranks, limit, costs)[backend.rank]
+        batches = filter(None, (self.states.start(self.validation[rows].hex_keys())() for rows in shares))
+        kernel = backend.objective.kernel
+        own = total((each for samples in batches for each in score_together(head, samples, [k], kernel)), k)
         rounds, *accepted = backend.sum(torch.tensor([own.rounds, *own.accepted])).tolist()
         return Acceptance(rounds, tuple(accepted)).length
 

@@ -1,39 +1,30 @@
-"""Which samples make each step, and how a step is shared among ranks.
+"""Which samples make each step.
 
-Steps depend only on the data and the seed, so a run resumes on any number of ranks.
+Steps depend only on the data and the seed, so a run resumes on any number of ranks. Conversations are shuffled
+whole, so that their turns meet in a batch and share their history. Long ones are then brought together with
+others of their length: alone among short ones, a session would keep all the other ranks waiting.
 """
 
 import random
-from collections.abc import Sequence
-from itertools import groupby
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from eagle_train.records import Hyperparameters
-from eagle_train.training.examples import Example, Examples
+from eagle_train.training.examples import Examples
 
-CONTEXT_ROW_COST = 0.1
-"""A prompt row's cost beside a live row's: it gives one key and value, and no steps."""
+LONG_PROMPT = 4096
+"""Conversations without a longer prompt stay as they were shuffled. Stopped runs need this to stay as it is."""
+
+Rows = NDArray[np.int32]
 
 
 def epoch_tokens(examples: Examples) -> float:
     return float(examples.supervised @ examples.weight)
-
-
-def plan_steps(examples: Examples, hyper: Hyperparameters) -> list[list[Example]]:
-    """Conversations are shuffled whole, so that their turns meet in a batch and share their history."""
-    conversations = [list(turns) for _, turns in groupby(examples, lambda example: example.conversation)]
-    steps: list[list[Example]] = []
-    filled = hyper.batch_tokens
-    for epoch in range(hyper.epochs):
-        chance = random.Random(f"{hyper.seed}/{epoch}")
-        drawn = [turns for turns in conversations for _ in range(int(turns[0].weight + chance.random()))]
-        chance.shuffle(drawn)
-        for example in (example for turns in drawn for example in turns):
-            if filled >= hyper.batch_tokens:
-                steps.append([])
-                filled = 0
-            steps[-1].append(example)
-            filled += example.supervised
-    return steps
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:
@@ -42,39 +33,104 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
     return (step + 1) / (rising + 1) if step < rising else (steps - step) / (steps - rising)
 
 
-def cost(examples: Sequence[Example]) -> float:
-    """A conversation's history is counted once."""
-    longest: dict[int, int] = {}
-    for example in examples:
-        longest[example.conversation] = max(longest.get(example.conversation, 0), example.prompt_tokens)
-    return sum(example.supervised for example in examples) + CONTEXT_ROW_COST * sum(longest.values())
+def _tokens_before(tokens: NDArray[np.integer]) -> NDArray[np.int64]:
+    """For each, and for the end."""
+    before = np.zeros(len(tokens) + 1, np.int64)
+    before[1:] = tokens
+    return before.cumsum(out=before)
 
 
-def _fill(examples: Sequence[Example], limit: float) -> list[list[Example]]:
-    """One history is free, or the turns of a long session would each go alone and each compute it."""
-    groups: list[list[Example]] = []
-    for example in examples:
-        joined = [*groups[-1], example] if groups else []
-        if not joined or cost(joined) - CONTEXT_ROW_COST * max(each.prompt_tokens for each in joined) > limit:
-            groups.append([])
-        groups[-1].append(example)
-    return groups
+class _Epoch(NamedTuple):
+    number: int
+    rows: Rows
+    bounds: "array[int]"
+    """Where in `rows` each step begins, and then the end. The rows before the first finish an earlier step."""
+    lacking: int
+    """The tokens that its last step still needs."""
 
 
-def share(step: Sequence[Example], ranks: int, micro_batch_tokens: int) -> list[list[list[Example]]]:
-    """Each rank's micro-batches, balanced by cost. All ranks get equally many, so some may be empty."""
-    limit = min(micro_batch_tokens, cost(step) / ranks)
-    units = [
-        unit
-        for _, turns in groupby(step, lambda example: example.conversation)
-        for unit in _fill(list(turns), limit)
-    ]
-    loads: list[list[Example]] = [[] for _ in range(ranks)]
-    costs = [0.0] * ranks
-    for unit in sorted(units, key=cost, reverse=True):
-        lightest = costs.index(min(costs))
-        loads[lightest] += unit
-        costs[lightest] += cost(unit)
-    batches = [_fill(load, micro_batch_tokens) for load in loads]
-    rounds = max(map(len, batches))
-    return [own + [[] for _ in range(rounds - len(own))] for own in batches]
+class Schedule:
+    """A run's steps. It holds one epoch's order at a time, so they are quickest to take in turn."""
+
+    def __init__(self, examples: Examples, hyper: Hyperparameters) -> None:
+        self._hyper, self._keys = hyper, examples.key
+        self._prompts, self._supervised = examples.prompt_tokens, examples.supervised
+        # Each conversation's first row, and then the end.
+        self._first = np.flatnonzero(np.diff(examples.conversation, prepend=-1, append=-1)).astype(np.int32)
+        self._weights, which = np.unique(examples.weight[self._first[:-1]]), examples.weight[self._first[:-1]]
+        self._weight_of = self._weights.searchsorted(which).astype(np.min_scalar_type(len(self._weights)))
+        del which
+        self._held: _Epoch | None = None
+        self._steps_before, self._lacking = [0], [0]
+        for number in range(hyper.epochs):
+            self._steps_before.append(self._steps_before[-1] + len(self._epoch(number).bounds) - 1)
+            self._lacking.append(self._epoch(number).lacking)
+
+    def __len__(self) -> int:
+        return self._steps_before[-1]
+
+    def __iter__(self) -> Iterator[Examples]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, step: int) -> Examples:
+        """A step's samples, counted from 0."""
+        number = bisect_right(self._steps_before, step) - 1
+        at, bounds = step - self._steps_before[number], self._epoch(number).bounds
+        rows = self._epoch(number).rows[bounds[at] : bounds[at + 1]].copy()
+        while (number := number + 1) < self._hyper.epochs and self._steps_before[number] == step + 1:
+            rows = np.concatenate([rows, self._epoch(number).rows[: self._epoch(number).bounds[0]]])
+        conversation = self._first.searchsorted(rows, "right").astype(np.int32) - 1
+        sizes = self._prompts[rows], self._supervised[rows]
+        return Examples(self._keys[rows], conversation, *sizes, np.ones(len(rows)))
+
+    def _epoch(self, number: int) -> _Epoch:
+        """A step is filled until it has its tokens, from the next epoch if need be."""
+        if self._held is None or self._held.number != number:
+            self._held = None
+            rows = self._turns(self._conversations(number))
+            before, bounds, goal = (
+                _tokens_before(self._supervised[rows]).data,
+                array("i"),
+                self._lacking[number],
+            )
+            while (at := bisect_left(before, goal)) < len(rows):
+                bounds.append(at)
+                goal = before[at] + self._hyper.batch_tokens
+            bounds.append(len(rows))
+            self._held = _Epoch(number, rows, bounds, goal - before[-1])
+        return self._held
+
+    def _conversations(self, epoch: int) -> Rows:
+        """In an epoch's order, and each as often as its weight. Stopped runs need this to stay as it is."""
+        hyper, every = self._hyper, np.arange(len(self._weight_of), dtype=np.int32)
+        chance, weights = random.Random(f"{hyper.seed}/{epoch}"), self._weights[self._weight_of]
+        if hyper.sorted_steps is None:
+            drawn = every.repeat(
+                np.fromiter((int(each + chance.random()) for each in weights.data), np.int32)
+            )
+            chance.shuffle(drawn.data)  # type: ignore[arg-type]
+            return drawn
+        # Unlike numpy's newer generators, this one gives the same numbers in every release.
+        frozen = np.random.RandomState(chance.getrandbits(32))
+        weights += frozen.random_sample(len(weights))
+        drawn = every.repeat(weights.astype(np.int32))
+        del every, weights
+        frozen.shuffle(drawn)
+        return self._by_length(drawn, hyper.sorted_steps * hyper.batch_tokens)
+
+    def _by_length(self, drawn: Rows, tokens: int) -> Rows:
+        """Sorted within each stretch of that many tokens, the longest first."""
+        order = _tokens_before(np.add.reduceat(self._supervised, self._first[:-1], dtype=np.int32)[drawn])[
+            :-1
+        ]
+        order //= tokens
+        order <<= 32
+        order -= np.maximum.reduceat(self._prompts, self._first[:-1])[drawn].clip(min=LONG_PROMPT)
+        return drawn[order.argsort(kind="stable")]
+
+    def _turns(self, conversations: Rows) -> Rows:
+        ends = self._first[conversations + 1]
+        lengths = ends - self._first[conversations]
+        rows = (ends - lengths.cumsum(dtype=np.int32)).repeat(lengths)
+        rows += np.arange(len(rows), dtype=np.int32)
+        return rows

@@ -46,20 +46,25 @@ def batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
 
 
 @torch.no_grad()
+def score_together(
+    head: Head, members: Sequence[Features], ks: Sequence[int], kernel: Attention
+) -> list[Scored]:
+    """In one batch. Each needs a reply of at least two tokens."""
+    batch, runs, scores = pack(members, head.draft_ids.device), {}, []
+    for k, drafts in zip(ks, head.greedy_drafts(batch, ks, kernel), strict=True):
+        labels = torch.stack([batch.labels.roll(-step) for step in range(k)])
+        right = (drafts == labels) & batch.has_label(k)
+        runs[k] = right.long().cumprod(0).sum(0).cpu().split(batch.lengths)
+    first, agrees = (x.cpu().split(batch.lengths) for x in (drafts[0], drafts[0] == batch.top_ids[:, 0]))
+    prompts = {member.key: member.prompt_length for member in members}
+    for at, key in enumerate(batch.keys):
+        rounds = {k: play_rounds(runs[k][at].tolist()) for k in ks}
+        scores.append(Scored(key, prompts[key], rounds, first[at].tolist(), int(agrees[at].sum())))
+    return scores
+
+
 def score(
     head: Head, samples: Iterable[Features], ks: Sequence[int], kernel: Attention = tiled_attention
 ) -> list[Scored]:
     """Replies of one token have no rounds, and are left out."""
-    scores = []
-    for members in batches(samples):
-        batch, runs = pack(members, head.draft_ids.device), {}
-        for k, drafts in zip(ks, head.greedy_drafts(batch, ks, kernel), strict=True):
-            labels = torch.stack([batch.labels.roll(-step) for step in range(k)])
-            right = (drafts == labels) & batch.has_label(k)
-            runs[k] = right.long().cumprod(0).sum(0).cpu().split(batch.lengths)
-        first, agrees = (x.cpu().split(batch.lengths) for x in (drafts[0], drafts[0] == batch.top_ids[:, 0]))
-        prompts = {member.key: member.prompt_length for member in members}
-        for at, key in enumerate(batch.keys):
-            rounds = {k: play_rounds(runs[k][at].tolist()) for k in ks}
-            scores.append(Scored(key, prompts[key], rounds, first[at].tolist(), int(agrees[at].sum())))
-    return scores
+    return [scored for members in batches(samples) for scored in score_together(head, members, ks, kernel)]

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import eagle_train
+from eagle_train.drafts.folder import read_head
 from eagle_train.processes import free_port
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.trainer import schedule_of
-from eagle_train.training.schedule import share
+from eagle_train.training.costs import Costs
+from eagle_train.training.sharing import share
 from tests.support.runs import finish, last_checkpoint, lines, refused, start, wait_until
-from tests.support.synthetic import SPEC
 
 BIN = Path(sys.executable).parent
 UNEVEN = {
@@ -66,7 +67,10 @@ def ranks_of(process):
 
 
 def test_the_data_has_an_empty_rank_uneven_batches_and_clipping(alone):
-    shares = [share(step, 2, 20) for step in schedule_of(StoredRun(alone["muon"]), SPEC)[1]]
+    run = StoredRun(alone["muon"])
+    head = read_head(run.folder / "start", run.tensors).build(run.tensors)
+    hyper, steps = schedule_of(run, head.spec)
+    shares = [[list(map(list, own)) for own in share(step, 2, 20, Costs(head, hyper))] for step in steps]
     assert any(second == [[]] for _, second in shares)
     assert any(len(first) > 1 for first, _ in shares) or any(
         first != [[]] != second for first, second in shares

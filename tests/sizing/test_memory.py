@@ -8,31 +8,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eagle_train.drafts.eagle3.spec import Eagle3Spec
 from eagle_train.drafts.kinds import meta_head
 from eagle_train.drafts.packing import BatchShape
 from eagle_train.ops import flex
-from eagle_train.ops.rope import RopeSpec
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, GroupedSpec, Hyperparameters, LatentSpec
 from eagle_train.sizing import memory
 from eagle_train.training import backend, loader
 from eagle_train.training.objective import Objective
-from eagle_train.training.schedule import Example
+from tests.support.lengths import KIMI, examples_of, sized
 from tests.support.peaks import Peak, flex_kernel
 
 META = torch.device("meta")
 
 
-def sized(width, inner, heads, attention, tokens):
-    sizes = width, inner, heads, attention, RopeSpec(1e6), 262_144, tokens, 32_768, width, (2, 3, 4)
-    return Eagle3Spec(*sizes, fc_norm=True, norm_output=True)
-
-
 HEADS = {
     "qwen3-8b": sized(4096, 12_288, 32, GroupedSpec(8, 128), 151_936),
     "qwen3-8b-mla": sized(4096, 12_288, 32, LatentSpec(2048, 512, 128, 64, 128), 151_936),
-    "kimi-k2.5": sized(7168, 18_432, 64, GroupedSpec(8, 128), 163_840),
+    "kimi-k2.5": KIMI,
     "kimi-k2.5-mla": sized(7168, 18_432, 64, LatentSpec(1536, 512, 128, 64, 128), 163_840),
 }
 SCARCE = Hyperparameters(unroll=4, state_loss=14.0, noise=0.8, freeze_output=True)
@@ -69,7 +62,7 @@ def count(recipe, spec, method, prompt, reply):
         "", torch.zeros(prompt + reply).long(), prompt, (aux,), top.long(), top, final, top[:, 0]
     )
     source = SimpleNamespace(ahead=1, start=lambda keys: lambda: [sample])
-    items = [Example(name, name, prompt, reply - 1) for name in "ab"]
+    items = examples_of([(conversation, prompt, reply - 1) for conversation in range(2)])
     head = meta_head(spec)
     head.embedding, head.draft_ids = head.embedding.bfloat16(), torch.arange(spec.draft_vocab_size)
     objective = Objective(head, torch.empty_like(head.lm_head.weight), method)

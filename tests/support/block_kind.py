@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from eagle_train.drafts.base import Drafts, Head, HeadSpec
+from eagle_train.drafts.base import Drafts, Head, HeadSpec, RowFlops
 from eagle_train.drafts.interface import Kind
 from eagle_train.ops.loss import fused_loss
 from eagle_train.ops.rope import RopeSpec
@@ -65,6 +65,9 @@ class BlockHead(Head):
 
     def step_bytes(self, hyper, shape, size, on_gpu):
         return 32 * size * hyper.unroll * shape.live * self.spec.hidden_size
+
+    def row_flops(self, hyper):
+        return RowFlops(row=0, live=6 * hyper.unroll * self.weights_read(1))
 
 
 class Block(Kind):

@@ -15,6 +15,7 @@ from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
@@ -28,7 +29,7 @@ from eagle_train.training import noise
 from eagle_train.training.backend import Backend
 from eagle_train.training.loader import load_batches
 from eagle_train.training.objective import Objective
-from eagle_train.training.schedule import Example
+from tests.support.lengths import examples_of
 from tests.support.synthetic import LATENT, SPEC, output_layer, random_head, random_tokens, sample
 
 LOSS_CHUNK, NOISE_CHUNK, MICRO_BATCH = 64, 500, 40
@@ -60,14 +61,15 @@ class Case:
 def _item(chance, rows):
     live = chance.choice(LIVE_ROWS) + chance.randint(0, 1)
     rows = rows + chance.randint(0, 1) if rows else live + chance.randint(0, 30)
-    name = f"{'top' if chance.random() < 0.3 else 'final'}/{chance.getrandbits(24)}"
-    return Example(name, name, rows - live + 1, live)
+    return bytes([chance.random() < 0.3]) + chance.getrandbits(24).to_bytes(15), rows - live + 1, live
 
 
 def _step(chance, longest):
-    """With a sample alone, a rank is idle."""
+    """With a sample alone, a rank is idle. A key has the sample's kind of teacher, and then its seed."""
     others = [_item(chance, chance.choice((0, 0, *ROWS[:2]))) for _ in range(chance.choice((0, 1, 2, 4)))]
-    return [_item(chance, longest), *others]
+    items = [_item(chance, longest), *others]
+    step = examples_of([(at, *item[1:]) for at, item in enumerate(items)])
+    return replace(step, key=np.array([item[0] for item in items], "V16"))
 
 
 def draw_cases(seed=0):
@@ -87,12 +89,10 @@ def draw_cases(seed=0):
 
 
 def _features(item):
-    kind, _, seed = item.key.partition("/")
-    reply = sample(random_tokens(item.supervised + 2, int(seed)), 1, top=3 if kind == "top" else None)
-    tokens = torch.cat(
-        [torch.tensor(random_tokens(item.prompt_tokens - 1, int(seed) + 1)).long(), reply.tokens]
-    )
-    aux = torch.randn(len(tokens) - 1, SPEC.aux_width, generator=torch.Generator().manual_seed(int(seed)))
+    top, seed = int(item.key[:2], 16), int(item.key[2:], 16)
+    reply = sample(random_tokens(item.supervised + 2, seed), 1, top=3 if top else None)
+    tokens = torch.cat([torch.tensor(random_tokens(item.prompt_tokens - 1, seed + 1)).long(), reply.tokens])
+    aux = torch.randn(len(tokens) - 1, SPEC.aux_width, generator=torch.Generator().manual_seed(seed))
     teacher = {"top_logprobs": reply.top_logprobs.float()}
     if reply.final is not None:
         teacher |= {"final": reply.final.bfloat16(), "log_norm": reply.log_norm.float()}

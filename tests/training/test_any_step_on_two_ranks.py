@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from eagle_train.processes import free_port
-from eagle_train.training.schedule import share
+from eagle_train.training.costs import Costs
+from eagle_train.training.sharing import share
 from tests.support.drawn_steps import LIVE_ROWS, MICRO_BATCH, ROWS, TIME_LIMIT, draw_cases
+from tests.support.synthetic import random_head
 
 CASES = list(draw_cases())
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.01}
@@ -39,7 +41,12 @@ def outcomes(tmp_path_factory):
 
 
 def test_the_draws_lie_on_both_sides_of_every_threshold_and_leave_ranks_uneven():
-    shares = [share(step, 2, MICRO_BATCH) for case in CASES for step in case.steps]
+    shares = [
+        [[list(step[rows]) for rows in own] for own in share(step, 2, MICRO_BATCH, costs)]
+        for case in CASES
+        for costs in [Costs(random_head(**case.head), case.method)]
+        for step in case.steps
+    ]
     alone = [batch[0] for ranks in shares for own in ranks for batch in own if len(batch) == 1]
     assert {x + more for x in LIVE_ROWS for more in (0, 1)} <= {item.supervised for item in alone}
     assert {x + more for x in ROWS for more in (0, 1)} <= {i.prompt_tokens + i.supervised - 1 for i in alone}

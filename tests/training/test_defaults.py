@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 
 from eagle_train import InputError
-from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.model import Recipe, TrainSettings
 from eagle_train.records import GroupedSpec, Hyperparameters
-from eagle_train.training.defaults import hyperparameters_for
+from eagle_train.training.defaults import hyperparameters_for, unrecorded_hyperparameters
 from tests.support.synthetic import SPEC
+
+PLAIN = Hyperparameters(batch_tokens=1000, sorted_steps=10)
 
 
 def wide(width):
@@ -39,14 +41,29 @@ def test_the_rate_and_the_decay_stay_in_bounds_at_any_size(tokens, width):
     chosen = method(tokens, width)
     assert 0.0719 < chosen.learning_rate * math.sqrt(width) < 0.1901
     steps_an_epoch = math.ceil(tokens / chosen.batch_tokens)
-    assert 512 <= chosen.batch_tokens <= 32_768 and chosen.weight_decay > 0
+    assert 512 <= chosen.batch_tokens <= 2**20 and chosen.weight_decay > 0
     assert chosen.learning_rate * chosen.weight_decay * steps_an_epoch < 0.2001
+
+
+@pytest.mark.parametrize("head", [{}, {"init": "old"}])
+def test_the_step_grows_with_the_data_and_not_with_the_ranks(head):
+    epochs = 100, 1e6, 1e7, 100 * 2**18, 400 * 2**18, 1e10
+    for ranks in (1, 64):
+        steps = [method(tokens, 64, head=head, compute={"nproc": ranks}).batch_tokens for tokens in epochs]
+        assert steps == [512, 10_000, 100_000, 2**18, 2**19, 2**20]
+
+
+def test_a_run_that_recorded_no_defaults_keeps_those_of_its_release():
+    chosen = [unrecorded_hyperparameters(TrainSettings(), wide(576), tokens) for tokens in (100, 1e6, 1e10)]
+    assert chosen == [
+        Hyperparameters(batch_tokens=size, learning_rate=0.072 / 24) for size in (512, 10_000, 32_768)
+    ]
 
 
 def test_what_is_set_wins_even_if_it_is_zero():
     off = {"noise": 0, "state_loss": 0, "weight_decay": 0, "momentum": 0.95}
     given = {"epochs": 3, "learning_rate": 0.003, "fitted_start": False, "freeze_output": False}
-    assert method(1e5, train=off | given) == Hyperparameters(batch_tokens=1000, learning_rate=0.003)
+    assert method(1e5, train=off | given) == replace(PLAIN, learning_rate=0.003)
 
 
 def test_a_lower_rate_also_slows_the_decay():
@@ -55,7 +72,7 @@ def test_a_lower_rate_also_slows_the_decay():
 
 def test_a_continued_head_gets_no_aid_unless_asked():
     head = {"init": "old"}
-    assert method(1e5, 576, head=head) == Hyperparameters(batch_tokens=1000, learning_rate=0.072 / 24)
+    assert method(1e5, 576, head=head) == replace(PLAIN, learning_rate=0.072 / 24)
     assert method(1e5, head=head, train={"noise": 0.3}).noise == 0.3
     with pytest.raises(InputError, match="would undo the head"):
         method(1e5, head=head, train={"fitted_start": True})

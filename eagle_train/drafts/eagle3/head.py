@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from eagle_train.drafts.base import Drafter
+from eagle_train.drafts.base import Drafter, RowFlops
 from eagle_train.drafts.eagle3.drafter import Eagle3Drafter
+from eagle_train.drafts.eagle3.flops import row_flops
 from eagle_train.drafts.eagle3.memory import step_bytes
 from eagle_train.drafts.eagle3.network import Network
 from eagle_train.drafts.eagle3.unroll import unroll
@@ -62,3 +63,6 @@ class Eagle3Head(Network):
 
     def step_bytes(self, hyper: Hyperparameters, shape: BatchShape, size: int, on_gpu: bool) -> float:
         return step_bytes(self, hyper, shape, size, on_gpu)
+
+    def row_flops(self, hyper: Hyperparameters) -> RowFlops:
+        return row_flops(self, hyper)

@@ -1,0 +1,40 @@
+"""Heads that are only sizes, and examples that are only lengths."""
+
+import numpy as np
+
+from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.ops.rope import RopeSpec
+from eagle_train.records import GroupedSpec
+from eagle_train.training.examples import Examples
+
+
+def sized(width, inner, heads, attention, tokens):
+    sizes = width, inner, heads, attention, RopeSpec(1e6), 262_144, tokens, 32_768, width, (2, 3, 4)
+    return Eagle3Spec(*sizes, fc_norm=True, norm_output=True)
+
+
+KIMI = sized(7168, 18_432, 64, GroupedSpec(8, 128), 163_840)
+
+
+def examples_of(rows):
+    """From (conversation, prompt tokens, supervised tokens) and perhaps a weight. A key is its row's number."""
+    columns = np.array([(*row, 1)[:4] for row in rows], float).reshape(-1, 4).T
+    keys = np.array([at.to_bytes(16) for at in range(len(rows))], "V16")
+    return Examples(keys, *columns[:3].astype(np.int32), columns[3])
+
+
+def numbers(examples):
+    return [int(key, 16) for key in examples.hex_keys()]
+
+
+def sessions(count, turns=20, history=100_000, reply=500, first=0):
+    """The rows of the coding sessions in docs/long-context.md."""
+    return [
+        (first + session, history * turn // turns - reply, reply - 1)
+        for session in range(count)
+        for turn in range(1, turns + 1)
+    ]
+
+
+def chats(count, first=0):
+    return [(first + at, 44, 40 + at % 75) for at in range(count)]
