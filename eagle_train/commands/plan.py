@@ -13,7 +13,7 @@ from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.config import HeadConfig, design_head
 from eagle_train.drafts.kinds import meta_head
 from eagle_train.engines.command_checks import command_findings
-from eagle_train.engines.command_lines import extraction_command, serve_command, shell_line
+from eagle_train.engines.command_lines import extraction_line, serve_command
 from eagle_train.engines.findings import engine_findings
 from eagle_train.errors import InputError
 from eagle_train.progress import log
@@ -127,9 +127,7 @@ def plan(
         "vllm_version": vllm.version,
         "estimates": estimates,
         "prompt_check": check,
-        "extraction_command": shell_line(
-            *extraction_command(settings, target, spec.aux_layers, "/dev/shm/eagle-train-states")
-        ),
+        "extraction_command": extraction_line(settings, target, spec.aux_layers),
         "serve_command": serve_command(settings, target, Repository(str(folder / "head")), spec),
         # Nothing has failed yet, so `plan` only warns.
         "findings": [

@@ -9,13 +9,14 @@ from pathlib import Path
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.kinds import kind_of
 from eagle_train.engines.parallelism import Parallelism, laid_out_for_extraction
+from eagle_train.engines.plugin import CONNECTOR, CONNECTOR_FOLDER, FLIGHT, carrying
 from eagle_train.recipe import flags
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import LINEAR, SLIDING, STREAM_VARIABLE, TargetSpec
 
-CONNECTOR_FOLDER = Path(__file__).parents[1] / "teacher" / "plugin"
-"""Users' own servers have this path in their PYTHONPATH, so it must not move."""
+STATES_IN_MEMORY = "/dev/shm/eagle-train-states"
+SECONDS_TO_FETCH = 60
 SECRET, HIDDEN = re.compile(r"(key|token|secret|password)$", re.IGNORECASE), "YOUR_SECRET"
 SPECULATION = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
 CONNECTORS = "--kv-transfer-config", "--kv-offloading-size"
@@ -125,10 +126,9 @@ def startable(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def extraction_command(
-    recipe: Recipe, target: TargetSpec, aux_layers: Sequence[int], folder: Path | str
+def _extracting(
+    recipe: Recipe, target: TargetSpec, aux_layers: Sequence[int], connector: Mapping[str, object]
 ) -> tuple[dict[str, str], list[str]]:
-    """The variables and arguments for a server that also writes each request's states to `folder`."""
     layers = sorted({*aux_layers, *[target.num_hidden_layers] * extracts_final_state(recipe, target)})
     speculation = {
         "method": "extract_hidden_states",
@@ -137,14 +137,34 @@ def extraction_command(
     }
     transfer = {
         "kv_connector": "ChunkedStatesConnector",
-        "kv_connector_module_path": "eagle_train_connector",
+        "kv_connector_module_path": CONNECTOR,
         "kv_role": "kv_producer",
-        "kv_connector_extra_config": {"shared_storage_path": str(folder)},
+        "kv_connector_extra_config": connector,
     }
-    search_path = [str(CONNECTOR_FOLDER), *filter(None, [recipe.server.env.get("PYTHONPATH")])]
-    environment = startable(recipe.server.env) | {"PYTHONPATH": ":".join(search_path)}
+    environment = startable(recipe.server.env)
     if (stream := target.stream(environment)) is not None:
         environment[STREAM_VARIABLE] = str(stream)  # Whatever the shell that starts it has.
     args = laid_out_for_extraction(flags.without(recipe.server.args, *CONNECTORS), target)
     ours = ["--speculative-config", json.dumps(speculation), "--kv-transfer-config", json.dumps(transfer)]
     return environment, _arguments(recipe, target, args) + _cache_flags(args, target) + ours
+
+
+def extraction_command(
+    recipe: Recipe, target: TargetSpec, aux_layers: Sequence[int], folder: Path | str
+) -> tuple[dict[str, str], list[str]]:
+    """The variables and arguments for a server on this machine that writes each request's states to `folder`."""
+    environment, arguments = _extracting(recipe, target, aux_layers, {"shared_storage_path": str(folder)})
+    search_path = [str(CONNECTOR_FOLDER), *filter(None, [environment.get("PYTHONPATH")])]
+    return environment | {"PYTHONPATH": ":".join(search_path)}, arguments
+
+
+def extraction_line(recipe: Recipe, target: TargetSpec, aux_layers: Sequence[int]) -> str:
+    """The command for any machine that has vLLM."""
+    connector: dict[str, object] = {"shared_storage_path": STATES_IN_MEMORY}
+    modules, more = [CONNECTOR], []
+    if (port := recipe.server.states_port) is not None:
+        waiting = {"waiting_gb": recipe.server.in_flight_gb, "waiting_seconds": SECONDS_TO_FETCH}
+        connector["network"] = {"port": port} | waiting
+        modules, more = [CONNECTOR, FLIGHT], ["--middleware", f"{FLIGHT}.Announcer"]
+    environment, arguments = _extracting(recipe, target, aux_layers, connector)
+    return shell_line(environment, carrying(modules, arguments + more))

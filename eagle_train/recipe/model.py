@@ -55,6 +55,8 @@ class ServerSettings(Section):
     """The most requests in flight on each server."""
     in_flight_gb: float = Field(8.0, gt=0)
     """The most state, in GB, that requests in flight may write. One request is always allowed."""
+    states_port: int | None = Field(None, ge=0, le=65535)
+    """Has the printed extraction command [send states](servers.md#states-over-the-network) from this port. 0 is any."""
     timeout: float = Field(1800.0, gt=0)
     """Seconds to wait for one reply, or for a launched server to start."""
     retries: int = Field(5, ge=0)

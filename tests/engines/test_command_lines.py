@@ -15,11 +15,11 @@ from eagle_train.drafts.config import design_head
 from eagle_train.drafts.kinds import meta_head
 from eagle_train.engines.command_checks import check_extraction, command_findings
 from eagle_train.engines.command_lines import (
-    CONNECTOR_FOLDER,
     extraction_command,
     serve_command,
     sglang_command,
 )
+from eagle_train.engines.plugin import CONNECTOR_FOLDER
 from eagle_train.errors import InputError
 from eagle_train.recipe.load import built_in, load_recipe
 from eagle_train.recipe.vllm import Vllm

@@ -29,6 +29,7 @@ class Mock:
         self.chat_prefix, self.rows_written = [], 0
         self.notes, self.chats = {}, []
         """What else the connector records, and the chat endpoint's requests."""
+        self.headers = {}
         self.prompts, self.in_flight, self.most_in_flight, self.most_files = [], 0, 0, 0
         self.lock, self.counting = threading.Lock(), threading.Lock()
 
@@ -143,6 +144,8 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Length", str(len(data) + 9 * (fault == "cut")))
+            for name, value in mock.headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(data)
 

@@ -3,13 +3,17 @@
 It runs in the server and needs nothing but vLLM: put this file's folder on the server's PYTHONPATH. Beside the
 stock connector, it never holds a whole request in one tensor, it works on a CPU, and it records the layer ids
 and the settings that change the states. With `skip_tokens` in a request's `kv_transfer_params`, it leaves out the
-states of that many leading tokens.
+states of that many leading tokens. Where `eagle_train_flight` serves the files, it bounds the bytes that wait.
 """
 
+import fcntl
+import hashlib
 import json
 import os
+import re
 import struct
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +70,34 @@ def write_states(
             file.write(rows.view(torch.uint8).flatten().numpy().data)
 
 
+def _reserved(folder: Path) -> int:
+    total = 0
+    for lock in folder.glob("*.safetensors.lock"):
+        with suppress(OSError):
+            total += int(lock.read_bytes() or 0)
+    return total
+
+
+def reserve(folder: Path, lock: int, size: int, most: float, seconds: float) -> bool:
+    """Wait for room, and note the size in the request's lock file. One request alone may pass `most`.
+
+    A client that waits keeps touching that file. False if none has for `seconds`.
+    """
+    gate = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(
+            gate, fcntl.LOCK_EX
+        )  # For all data-parallel workers. No small request overtakes a large one.
+        while time.time() - os.fstat(lock).st_mtime < seconds:
+            if not (taken := _reserved(folder)) or taken + size <= most:
+                os.write(lock, str(size).encode())
+                return True
+            time.sleep(0.02)
+        return False
+    finally:
+        os.close(gate)
+
+
 @dataclass
 class _SaveFrom(PendingSave):
     start: int = 0
@@ -89,6 +121,15 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
         }
         return {name: json.dumps(value) for name, value in notes.items()}
 
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        """A file is named after its request, whose id a client can choose, so that must not be a path."""
+        meta: Any = super().build_connector_meta(scheduler_output)
+        for request in meta.new_req_filenames:
+            if not re.fullmatch(r"[\w.:-]{1,200}", request, re.ASCII):
+                name = f"{self._storage_path}/{hashlib.sha256(request.encode()).hexdigest()}.safetensors"
+                meta.new_req_filenames[request] = self._request_filenames[request] = name
+        return meta
+
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         outcome = super().request_finished(request, block_ids)
         skip = (request.kv_transfer_params or {}).get("skip_tokens")
@@ -101,13 +142,22 @@ class ChunkedStatesConnector(ExampleHiddenStatesConnector):
         if not self._is_tp_rank_zero:
             return
         cache, lock = self._kv_cache, self._lock_fds.pop(pending.req_id, None)
-        stream, notes = self._stream, self._notes
+        stream, notes, folder = self._stream, self._notes, Path(pending.filename).parent
+        network = lock is not None and self._kv_transfer_config.get_from_extra_config("network", None)
+        if network:
+            os.utime(lock)
         if stream is not None:
             stream.wait_stream(torch.cuda.current_stream(cache.device))
 
         def write() -> None:
             try:
-                Path(pending.filename).parent.mkdir(parents=True, exist_ok=True)
+                folder.mkdir(parents=True, exist_ok=True)
+                tokens = len(pending.token_ids)
+                size = (tokens - pending.start) * cache[0, :, 0].nbytes + 8 * tokens
+                if network and not reserve(
+                    folder, lock, size, network["waiting_gb"] * 1e9, network["waiting_seconds"]
+                ):
+                    return
                 if stream is not None:
                     torch.cuda.set_device(cache.device)  # A new thread starts on device 0.
                 with nullcontext() if stream is None else torch.cuda.stream(stream):

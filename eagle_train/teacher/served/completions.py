@@ -2,13 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from eagle_train.records import Sample, TopLogprobs
 from eagle_train.teacher.jobs import Job
 from eagle_train.teacher.served.http import Fault, Refused, Server
-from eagle_train.teacher.served.states import discard, states_path
+from eagle_train.teacher.served.states import Place, discard, locate
 
 NEUTRAL = {
     "top_p": 1.0,
@@ -29,7 +28,7 @@ MOST_STOPS = 4
 @dataclass(frozen=True)
 class Completion:
     sample: Sample
-    states: Path | None
+    states: Place | None
 
     def checked(self, vocab_size: int) -> Sample:
         if max(self.sample.reply) >= vocab_size:
@@ -77,11 +76,11 @@ def _answer(server: Server, body: dict[str, Any]) -> dict[str, Any]:
             text = answer["choices"][0]["text"]
             ends = {stop: text.index(stop) + len(stop) for stop in stops if stop in text}
         except MALFORMED:
-            discard(states_path(answer, server.states_folder))
+            discard(locate(answer, server))
             raise Fault(INCOMPLETE) from None
         if not ends or min(ends, key=ends.__getitem__) in sent:
             return answer
-        discard(states_path(answer, server.states_folder))
+        discard(locate(answer, server))
         stops.sort(key=lambda stop: ends.get(stop, len(text) + 1))
     raise Fault("the server's replies keep running past their stop strings")
 
@@ -95,7 +94,7 @@ def _constrained(server: Server, job: Job, body: dict[str, Any]) -> dict[str, An
         answer = server.json("/v1/chat/completions", job.chat | asked | job.constraints)
         if answer.get("prompt_token_ids") == job.prompt:
             return answer
-        discard(states_path(answer, server.states_folder))
+        discard(locate(answer, server))
     return None
 
 
@@ -116,7 +115,7 @@ def complete(
     else:
         body |= {"logprobs": top, "return_tokens_as_token_ids": True} if top else {}
         answer, unconstrained = _answer(server, body), bool(job.constraints)
-    states = states_path(answer, server.states_folder)
+    states = locate(answer, server)
     try:
         return Completion(
             replace(_sample(job, answer["choices"][0], top), unconstrained=unconstrained), states

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from eagle_train.teacher.served.pool import ByteBudget
 from eagle_train.teacher.served.prefixes import Claim, Prefixes
 from eagle_train.teacher.served.preflight import Columns
 from eagle_train.teacher.served.probe import Probed
-from eagle_train.teacher.served.states import take
+from eagle_train.teacher.served.states import Place, take
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +79,8 @@ class Extraction:
             claim.failed = True
             raise
 
-    def _arrival(self, probed: Probed, sample: Sample, path: Path | None, claim: Claim) -> Arrival:
-        file, first = take(path, sample.tokens[:-1], claim.skipped), probed.states
+    def _arrival(self, probed: Probed, sample: Sample, place: Place | None, claim: Claim) -> Arrival:
+        file, first = take(place, sample.tokens[:-1], claim.skipped), probed.states
         if not first or file.states.shape[1:] != first.states.shape[1:] or file.layers != first.layers:
             raise Fault("the server's states have other layers than at the start")
         return Arrival(sample, file.states, self.columns[probed.server], claim)

@@ -9,6 +9,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import ServerSettings
+from eagle_train.teacher.plugin.eagle_train_flight import STATES_HEADER
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
 FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0
@@ -87,13 +88,14 @@ class Server:
         return response
 
     def _parsed(self, path: str, body: dict[str, Any] | None) -> dict[str, Any]:
+        response = self._once(path, body)
         try:
-            answer = self._once(path, body).json()
+            answer = response.json()
         except ValueError:
             answer = None
         if not isinstance(answer, dict):
             raise Transient("the server's answer is not whole JSON")
-        return answer
+        return answer | {STATES_HEADER: response.headers.get(STATES_HEADER)}
 
     def json(
         self, path: str, body: dict[str, Any] | None = None, *, retries: int | None = None

@@ -8,8 +8,10 @@ from eagle_train.progress import log
 from eagle_train.records import Sample, Sampling
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.jobs import Job
+from eagle_train.teacher.plugin.eagle_train_flight import ADDRESS_VARIABLE
 from eagle_train.teacher.served.completions import complete
 from eagle_train.teacher.served.counters import read_counters
+from eagle_train.teacher.served.flight import Remote
 from eagle_train.teacher.served.http import Fault, Server
 from eagle_train.teacher.served.renderer import ServerRenderer
 from eagle_train.teacher.served.states import NO_FILE, StatesFile, take
@@ -58,7 +60,11 @@ def _first_states(server: Server, path: Path, sample: Sample) -> StatesFile:
     except Fault as error:
         if str(error) == NO_FILE:
             cause = f"{server.url} writes its states to {path.parent}, and they cannot be seen from here"
-            raise InputError(cause, "Mount that folder at the same path on both machines.") from None
+            fix = (
+                "Mount that folder at the same path on both machines. Or have the server send them over the network: "
+                "`eagle-train plan --set server.states_port=8815` prints its command."
+            )
+            raise InputError(cause, fix) from None
         cause = f"The states that {server.url} writes to {path.parent} cannot be used: {error}"
         fix = "Run the server and eagle-train as one user, and check the server's log."
         raise InputError(cause, fix) from None
@@ -66,6 +72,17 @@ def _first_states(server: Server, path: Path, sample: Sample) -> StatesFile:
         cause = f"The states in {path.parent} cannot be deleted, and would fill it"
         raise InputError(cause, "Give this user write access.")
     return states
+
+
+def _first_fetch(remote: Remote, sample: Sample) -> StatesFile:
+    try:
+        return take(remote, sample.tokens[:-1])
+    except Fault as error:
+        raise InputError(
+            f"The states that {remote.server.url} offers at {remote.uri} cannot be fetched: {error}",
+            "Open that port to this machine, and check the server's log. "
+            f"If the port is forwarded from another address, give the server that one in {ADDRESS_VARIABLE}.",
+        ) from None
 
 
 def probe(server: Server, target: TargetSpec) -> Probed:
@@ -85,7 +102,9 @@ def probe(server: Server, target: TargetSpec) -> Probed:
             f"{server.url} cannot be used: {reason}", "Check the URL, and that vLLM 0.32 to 0.36 runs there."
         ) from None
     states = None
-    if completion.states:
+    if isinstance(completion.states, Remote):
+        states = _first_fetch(completion.states, completion.sample)
+    elif completion.states:
         server.states_folder = completion.states.parent
         states = _first_states(server, completion.states, completion.sample)
     serves_a_head = states is None and read_counters(server) is not None

@@ -12,7 +12,7 @@ from eagle_train.records import Message
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.chat_body import chat_body
 from eagle_train.teacher.served.http import Fault, Refused, Server
-from eagle_train.teacher.served.states import discard, states_path
+from eagle_train.teacher.served.states import discard, locate
 
 FIRST_COMPARED, THEN_EVERY = 2, 200
 """Of each kind of request, these are also sent to the chat endpoint, which costs a prefill."""
@@ -92,6 +92,6 @@ class ServerRenderer:
                 )
             except Refused:
                 continue
-            discard(states_path(answer))
+            discard(locate(answer, self.server))
             return _ids(answer, "prompt_token_ids")
         return None

@@ -1,0 +1,104 @@
+"""Fetch a request's file from the Arrow Flight service of the server that made it."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import certifi
+import httpx
+import numpy as np
+import pyarrow as pa
+from pyarrow import flight
+
+from eagle_train.errors import InputError
+from eagle_train.teacher.served.http import API_KEY_VARIABLE, Server, Transient, Unreachable
+
+SECONDS_FOR_A_CALL = 30.0
+"""A call brings one piece of a file at most."""
+CHANNEL = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.http2.max_frame_size", (1 << 24) - 1),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+]
+GONE, STALLED = "the server no longer has the request's states", "the server's states did not come in time"
+
+_idle: WeakKeyDictionary[Server, dict[str, list[Any]]] = WeakKeyDictionary()
+"""Connections, by address. Each carries one fetch at a time, and they close when their server is dropped."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    """States that wait on a server's machine."""
+
+    server: Server
+    uri: str
+    """Of the very machine that answered. The server's URL may stand for several."""
+    request: str
+
+    def _connect(self) -> Any:
+        url, tls = httpx.URL(self.server.url), {}
+        if self.uri.startswith("grpc+tls://"):
+            roots = Path(os.environ.get("SSL_CERT_FILE") or certifi.where()).read_bytes()
+            tls = {"tls_root_certs": roots, "override_hostname": url.host}
+        elif url.scheme == "https" or not self.uri.startswith("grpc+tcp://"):
+            raise InputError(
+                f"{url} offers its states at {self.uri}, without TLS",
+                "Give vLLM itself --ssl-certfile and --ssl-keyfile, or reach it by http:// on a private network.",
+            )
+        return flight.connect(self.uri, generic_options=CHANNEL, **tls)
+
+    @contextmanager
+    def _connection(self) -> Iterator[tuple[Any, Any]]:
+        """A client, and the options of its calls. One that failed is not used again, as gRPC would back off."""
+        idle = _idle.setdefault(self.server, {}).setdefault(self.uri, [])
+        key = f"Bearer {os.environ.get(API_KEY_VARIABLE, '')}".strip()
+        seconds = min(SECONDS_FOR_A_CALL, self.server.settings.timeout)
+        options = flight.FlightCallOptions(timeout=seconds, headers=[(b"authorization", key.encode())])
+        try:
+            try:
+                client = idle.pop()
+            except IndexError:
+                client = self._connect()
+            yield client, options
+        except flight.FlightUnauthenticatedError:
+            raise InputError(
+                f"The states port of {self.server.url}, {self.uri}, refuses our credentials",
+                f"Set {API_KEY_VARIABLE} to its API key, and check that no other server has that port.",
+            ) from None
+        except flight.FlightUnavailableError:
+            raise Unreachable("the server's states port cannot be reached") from None
+        except flight.FlightTimedOutError:
+            raise Transient(STALLED) from None
+        except (pa.ArrowException, OSError):
+            raise Transient(GONE) from None
+        idle.append(client)
+
+    def _once_written(self, client: Any, options: Any) -> Any:
+        deadline = time.monotonic() + self.server.settings.timeout
+        descriptor = flight.FlightDescriptor.for_command(self.request)
+        while (info := client.get_flight_info(descriptor, options)).total_bytes < 0:
+            if time.monotonic() > deadline:
+                raise Transient(STALLED)
+        return info
+
+    def fetch(self) -> np.ndarray:
+        """The file's bytes, which the server then frees."""
+        with self._connection() as (client, options):
+            info, filled = self._once_written(client, options), 0
+            data = np.empty(info.total_bytes, np.uint8)
+            for piece in info.endpoints:
+                for chunk in client.do_get(piece.ticket, options):
+                    part = chunk.data.column(0).to_numpy()
+                    data[filled : filled + len(part)] = part
+                    filled += len(part)
+        return data[:filled]
+
+    def free(self) -> None:
+        with self._connection() as (client, options):
+            self._once_written(client, options)
+            list(client.do_action(("free", self.request.encode()), options))
