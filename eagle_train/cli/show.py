@@ -191,6 +191,10 @@ def plan(result: Result) -> str:
         rows["Tokens"] = (
             f"{estimates['prompt_tokens']:,} in prompts, {estimates['reply_tokens']:,}{bound} in replies"
         )
+        rows["Prompts"] = (
+            f"{estimates['distinct_prompt_tokens']:,} tokens with shared prefixes counted once; "
+            f"{estimates['longest_prompt']:,} in the longest"
+        )
         rows["Steps"] = f"{estimates['steps']:,}"
     return sections(
         table(rows | _agreement(result["prompt_check"])),

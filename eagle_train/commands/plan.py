@@ -24,6 +24,7 @@ from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm
 from eagle_train.sizing import capacity, estimate
+from eagle_train.sizing.workload import Workload, measure_workload
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec, target_of
 from eagle_train.target.tensors import read_tensors
@@ -63,9 +64,9 @@ def _check(traffic: Traffic, renderer: Renderer | None, recipe: Recipe, target: 
 
 def _size_up(
     traffic: Traffic, sample: int, recipe: Recipe, target: TargetSpec, spec: HeadSpec
-) -> tuple[estimate.Workload, HeadSpec, Check]:
+) -> tuple[Workload, HeadSpec, Check]:
     if not sample:
-        workload = estimate.measure_workload(traffic.requests(), recipe, target, recipe.generate.max_tokens)
+        workload = measure_workload(traffic.requests(), recipe, target, recipe.generate.max_tokens)
         return workload, spec, _check(traffic, None, recipe, target)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -73,7 +74,7 @@ def _size_up(
     ):
         samples, check = _answer(teacher, traffic, sample), _check(traffic, teacher.renderer, recipe, target)
     tokens = [token for answered in samples for token in answered.reply]
-    workload = estimate.measure_workload(traffic.requests(), recipe, target, len(tokens) / len(samples))
+    workload = measure_workload(traffic.requests(), recipe, target, len(tokens) / len(samples))
     distinct = len(set(tokens)) * (workload.reply_tokens / len(tokens)) ** VOCABULARY_GROWTH
     return workload, vocabulary.sized(spec, recipe.head, distinct), check
 
@@ -112,7 +113,8 @@ def plan(
         ),
     }
     if workload:
-        estimates |= {key: getattr(workload, key) for key in ("requests", "prompt_tokens", "reply_tokens")}
+        counts = "requests", "prompt_tokens", "distinct_prompt_tokens", "longest_prompt", "reply_tokens"
+        estimates |= {key: getattr(workload, key) for key in counts}
         estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
         engine_findings(spec, target, vllm=vllm)

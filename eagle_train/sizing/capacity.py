@@ -17,8 +17,10 @@ from eagle_train.processes import release_memory
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding, Request
+from eagle_train.run import splits
 from eagle_train.run.attempt import Run
 from eagle_train.sizing import estimate
+from eagle_train.sizing.workload import Workload, measure_workload
 from eagle_train.training.backend import launched, rank_count, uses_deepspeed
 from eagle_train.training.zero_config import zero_config
 
@@ -100,7 +102,7 @@ def _free_on_the_gpus(ranks: int) -> tuple[int, int]:
     return min(map(_free_on, range(min(here, torch.cuda.device_count()))))
 
 
-def memory_findings(recipe: Recipe, spec: HeadSpec, workload: estimate.Workload | None) -> list[Finding]:
+def memory_findings(recipe: Recipe, spec: HeadSpec, workload: Workload | None) -> list[Finding]:
     on_gpu, ranks = torch.cuda.is_available(), rank_count(recipe)
     needed = estimate.memory_bytes(recipe, spec, workload, ranks, on_gpu)
     if on_gpu:
@@ -120,11 +122,13 @@ def memory_findings(recipe: Recipe, spec: HeadSpec, workload: estimate.Workload 
 def refuse_what_cannot_fit(run: Run, requests: Iterable[Request], *, states: bool, training: bool) -> None:
     """`requests` are those whose states are still to be stored."""
     recipe, spec = run.recipe, vocabulary.sized(run.spec, run.recipe.head, distinct=1)
-    workload = estimate.measure_workload(requests, recipe, run.target, ASSUMED_REPLY)
+    workload = measure_workload(requests, recipe, run.target, ASSUMED_REPLY)
     needed = estimate.data_bytes(recipe, workload, spec, run.store.size()) * states
     needed += estimate.weights_bytes(recipe, spec, run.target) * (training and not run.training_began)
     findings = disk_findings(needed, run.folder)
     if training:
+        stored = splits.examples(run, "train").prompt_tokens.max(initial=0)
+        workload = replace(workload, longest_prompt=max(workload.longest_prompt, int(stored)))
         findings += memory_findings(recipe, spec, replace(workload, longest_reply=0))
     if findings:
         raise InputError(findings[0].message, findings[0].fix)
