@@ -5,9 +5,12 @@ import gc
 import signal
 import socket
 import sys
+import threading
 
 PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+stop_requested = threading.Event()
+"""A signal has come, and is held back until the step ends. A wait that could keep the step from ending gives up."""
 
 
 def end_with_parent(number: signal.Signals = signal.SIGTERM) -> None:

@@ -40,7 +40,9 @@ class Replies(ExitStack):
     def teacher(self) -> Teacher:
         self.scorer.leave_the_gpu()  # A launched vLLM wants its GPUs empty.
         scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        opened = partial(open_teacher, self.recipe, self.scorer.tensors, self.layers, scratch)
+        opened = partial(
+            open_teacher, self.recipe, self.scorer.tensors, self.layers, scratch, absence="refused"
+        )
         try:
             return self.enter_context(opened("both"))
         except NoStates as error:

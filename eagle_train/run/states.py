@@ -15,6 +15,7 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import MOST_FAULTS
 from eagle_train.teacher.interface import Teacher
+from eagle_train.teacher.served.roll_call import Absence
 
 BATCHES_AHEAD = 3
 READ_AT_ONCE = 16
@@ -42,7 +43,8 @@ class RunStates(ExitStack):
         store = {"max_gb": recipe.store.max_gb and recipe.store.max_gb / self.ranks}
         recipe = recipe.changed(server=server, store=store)
         layers = tuple(run.store.fingerprint["head.aux_layers"])
-        teacher = self.enter_context(open_teacher(recipe, run.tensors, layers, run.folder, "states"))
+        absence: Absence = "tolerated" if "transformers" in (run.state.capture or "") else "awaited"
+        teacher = self.enter_context(open_teacher(recipe, run.tensors, layers, run.folder, "states", absence))
         entries = (run.journal.entries.get(each.key) for each in run.index if each.key not in run.store)
         teacher.check_room(max(e.prompt_tokens + e.reply_tokens for e in entries if e))
         return teacher

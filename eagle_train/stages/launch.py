@@ -62,9 +62,12 @@ class Rendezvous:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
         # DeepSpeed builds its extensions with the ninja that lies beside this Python.
         os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-        join_ranks(self.store, self.rank, self.size, WAIT_FOR_A_STEP)
+        run = StoredRun(folder)
+        # One rank may wait for a reply from a server that hangs, and then for that server to come back.
+        for_servers = timedelta(seconds=2 * run.recipe.server.timeout * run.streams)
+        join_ranks(self.store, self.rank, self.size, WAIT_FOR_A_STEP + for_servers)
         try:
-            fit_here(StoredRun(folder), ZeroBackend)
+            fit_here(run, ZeroBackend)
         except RuntimeError as error:
             if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
                 raise EagleTrainError(

@@ -10,15 +10,21 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.teacher.interface import Needs, Teacher
-from eagle_train.teacher.served.http import Server
-from eagle_train.teacher.served.managed import managed_server
-from eagle_train.teacher.served.probe import probe
+from eagle_train.teacher.served.fleet import Fleet
+from eagle_train.teacher.served.http import LONGEST_WAIT, Server
+from eagle_train.teacher.served.managed import STATES_FOLDER, managed_server
+from eagle_train.teacher.served.roll_call import Absence
 from eagle_train.teacher.served.teacher import ServedTeacher
 
 
 @contextmanager
 def open_teacher(
-    recipe: Recipe, tensors: TargetTensors, aux_layers: tuple[int, ...], scratch: Path, needs: Needs
+    recipe: Recipe,
+    tensors: TargetTensors,
+    aux_layers: tuple[int, ...],
+    scratch: Path,
+    needs: Needs,
+    absence: Absence = "tolerated",
 ) -> Iterator[Teacher]:
     """The given servers, else a launched one, else the target in this process."""
     settings = recipe.server
@@ -35,7 +41,12 @@ def open_teacher(
             stack.enter_context(managed_server(recipe, tensors.spec, aux_layers, scratch))
         ]
         servers = [stack.enter_context(closing(Server(url, settings))) for url in dict.fromkeys(urls)]
-        fleet = [probe(server, tensors.spec) for server in servers]
+        fleet = Fleet(servers, tensors.spec, absence)
+        for probed in fleet.present:
+            if probed.server.states_folder == scratch / STATES_FOLDER:
+                fleet.health[
+                    probed.server
+                ].awaited_for = LONGEST_WAIT  # We launched it, and nobody restarts it.
         teacher = ServedTeacher(recipe, tensors, aux_layers, fleet, needs)
         if needs != "replies":
             log.info("States come from %s.", teacher.mode)

@@ -14,6 +14,7 @@ import torch
 
 from eagle_train.acceptance import Acceptance
 from eagle_train.errors import EagleTrainError
+from eagle_train.processes import stop_requested
 from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
 from eagle_train.training.backend import Backend, MicroBatch
@@ -35,12 +36,18 @@ def _stop_requests() -> Iterator[list[int]]:
     """Collect SIGTERM and Ctrl-C, so that the step can end and be saved."""
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        stop_requested.set()
+
+    before = {number: signal.signal(number, receive) for number in numbers}
     try:
         yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        stop_requested.clear()
 
 
 def _memory_gb(device: torch.device) -> float:
@@ -80,8 +87,8 @@ class Trainer:
             else nullcontext()
         )
         with (
-            closing(batches),
             _stop_requests() as stops,
+            closing(batches),
             tracking as tracker,
             track("Training", count, "steps", done) as advance,
         ):

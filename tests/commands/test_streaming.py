@@ -249,7 +249,9 @@ def test_a_server_that_dies_while_streaming_ends_the_run_which_then_resumes(
         dying.stop() and None if lines(tmp_path / "run/metrics.jsonl") else None
     )
     with pytest.raises(EagleTrainError, match="stopped answering"):
-        eagle_train.train(server=dying.url, **options)
+        eagle_train.train(
+            server=dying.url, **options | {"settings": options["settings"] | {"server.timeout": 3}}
+        )
     assert lines(tmp_path / "run/metrics.jsonl")
     eagle_train.train(server=other.url, **options)
     assert_similar_training(tmp_path / "run", run)

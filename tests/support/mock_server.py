@@ -1,5 +1,6 @@
 """A stand-in for vLLM on loopback, for the faults that a real server cannot be made to have."""
 
+import fcntl
 import json
 import threading
 import time
@@ -31,6 +32,13 @@ class Mock:
         """What else the connector records, and the chat endpoint's requests."""
         self.headers = {}
         self.prompts, self.in_flight, self.most_in_flight, self.most_files = [], 0, 0, 0
+        self.awake, self.status = threading.Event(), None
+        self.awake.set()
+        """While it is not awake, nothing is answered. With a status, everything is answered with that."""
+        self.thaw = threading.Event()
+        """Ends the faults `hang` and `stall`. A fault that is a float is a wait of so many seconds."""
+        self.gauges = False
+        """Whether /metrics shows an engine that works while any request is in flight."""
         self.lock, self.counting = threading.Lock(), threading.Lock()
 
     def tokenize(self, body):
@@ -64,7 +72,7 @@ class Mock:
             choice["logprobs"] = {
                 "top_logprobs": [{f"token_id:{i}": p for i, p in zip(*row, strict=True)} for row in rows]
             }
-        answer = {"id": f"cmpl-{uuid.uuid4().hex}", "choices": [choice]}
+        answer = {"id": f"cmpl-{body['request_id']}", "choices": [choice]}
         if self.states:
             states, path = (
                 aux.view(len(tokens), len(self.layers), -1),
@@ -92,12 +100,22 @@ class Mock:
         notes = {"layers": json.dumps(self.layers)} | self.notes if self.record_layers else None
         save_file({"hidden_states": states.contiguous(), "token_ids": torch.tensor(tokens)}, path, notes)
         path.with_name(f"{path.name}.lock").touch()
+        if fault == "stall":
+            lock = path.with_name(f"{path.name}.lock").open()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            threading.Thread(target=lambda: (self.thaw.wait(), lock.close()), daemon=True).start()
         if fault == "truncated":
             path.write_bytes(path.read_bytes()[:-50])
         self.most_files = max(self.most_files, len(list(self.states.glob("*.safetensors"))))
 
     def answer(self, path, body):
         """The status, the JSON, and any fault in sending it."""
+        self.awake.wait()
+        if self.status:
+            return self.status, {}, None
+        if path == "/metrics" and self.gauges:
+            figures = {"num_requests_running": self.in_flight, "kv_cache_usage_perc": time.monotonic()}
+            return 200, "".join(f'vllm:{name}{{engine="0"}} {x}\n' for name, x in figures.items()), None
         if path == "/version" and self.version:
             return 200, {"version": self.version}, None
         if path == "/v1/models":
@@ -127,7 +145,14 @@ class Mock:
                 self.prompts.append(text)
                 if isinstance(fault, int):
                     return fault, {"message": text}, None
-                return 200, {} if fault in ("slow", "cut") else self.complete(body, fault), fault
+            if fault == "hang":
+                self.thaw.wait()
+            time.sleep(fault if isinstance(fault, float) else 0)
+            with self.lock:
+                answer = {} if fault == "slow" else self.complete(body, fault)
+            if fault == "written":  # The states are there, and no answer will come.
+                self.thaw.wait()
+            return 200, answer, fault
         finally:
             with self.counting:
                 self.in_flight -= 1
@@ -137,9 +162,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         mock, size = self.server.mock, int(self.headers.get("Content-Length", 0))
         body = json.loads(self.rfile.read(size)) if size else None
+        if body:
+            body["request_id"] = self.headers.get("X-Request-Id", uuid.uuid4().hex)
         allowed = mock.key is None or self.headers.get("Authorization") == f"Bearer {mock.key}"
         status, answer, fault = mock.answer(self.path, body) if allowed else (401, {}, None)
-        data = json.dumps(answer).encode()
+        data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         time.sleep(3 * (fault == "slow"))
         with suppress(ConnectionError):
             self.send_response(status)
@@ -160,9 +187,10 @@ class Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(mock):
-    server = Server(("127.0.0.1", 0), Handler)
+def serving(mock, port=0):
+    server = Server(("127.0.0.1", port), Handler)
     server.mock = mock
+    mock.port = server.server_port
     mock.url = f"http://127.0.0.1:{server.server_port}"
     mock.stop = lambda: (server.shutdown(), server.socket.close())
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -170,3 +198,5 @@ def serving(mock):
         yield mock
     finally:
         mock.stop()
+        mock.awake.set()
+        mock.thaw.set()

@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from eagle_train.recipe.model import ServerSettings
+from eagle_train.teacher.served.health import Health
 from eagle_train.teacher.served.http import Server
 from eagle_train.teacher.served.pool import run_all
 
@@ -21,7 +22,7 @@ def test_a_task_that_outlasts_its_failed_pass_gives_back_what_it_held():
         yield task
 
     with closing(Server("http://127.0.0.1", ServerSettings())) as unused, pytest.raises(ValueError):
-        list(run_all([unused], ["slow", "bad"], work, 2))
+        list(run_all([Health(unused)], ["slow", "bad"], work, 2))
     assert not released.is_set()
     failed.set()
     assert released.wait(10)

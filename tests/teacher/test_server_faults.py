@@ -102,7 +102,7 @@ def test_a_server_that_dies_loses_no_reply_and_none_is_asked_twice(serve, captur
     first, second = serve(), serve()
     first.fault = lambda text, attempt: first.stop() and None if len(first.prompts) == 12 else None
     with pytest.raises(EagleTrainError, match="stopped answering"):
-        capture(first, count=30, concurrency=1)
+        capture(first, count=30, concurrency=1, timeout=2)
     assert len(lines(tmp_path / "run/replies.jsonl")) == 12
     assert capture(second, count=30)["captured"] == 30
     assert len(second.prompts) == 1 + 18 and set(first.prompts[1:]).isdisjoint(second.prompts)

@@ -1,6 +1,7 @@
-"""vLLM's speculative-decoding counters, from its Prometheus endpoint."""
+"""vLLM's speculative-decoding counters and its signs of work, from its Prometheus endpoint."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +12,12 @@ from eagle_train.teacher.served.http import Fault, Server
 ROUNDS = "vllm:spec_decode_num_drafts_total"
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
 GENERATED = "vllm:generation_tokens_total"
+IN_HAND = "vllm:num_requests_running", "vllm:num_requests_waiting"
+MOVING = GENERATED, "vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc"
+"""The last moves with each chunk of a long prefill, while the others stand still."""
+
+Work = dict[str, dict[str, float]]
+"""Those figures, for each of a server's engines."""
 
 
 @dataclass(frozen=True)
@@ -47,3 +54,23 @@ def read_counters(server: Server) -> Counters | None:
         return parse_counters(server.text("/metrics"))
     except Fault:
         return None
+
+
+def read_work(server: Server, seconds: float) -> Work:
+    work: Work = {}
+    lines = server.text("/metrics", seconds).splitlines()
+    with suppress(ValueError):
+        wanted = "\n".join(line for line in lines if line.startswith(IN_HAND + MOVING))
+        for family in text_string_to_metric_families(wanted):
+            for sample in family.samples:
+                work.setdefault(sample.labels.get("engine", ""), {})[sample.name] = sample.value
+    return work
+
+
+def has_worked(before: Work, now: Work) -> bool:
+    """Whether some engine has requests, and each such engine has moved."""
+    busy = [engine for engine, figures in now.items() if any(map(figures.get, IN_HAND))]
+    return bool(busy) and all(
+        engine in before and any(before[engine].get(name) != now[engine].get(name) for name in MOVING)
+        for engine in busy
+    )

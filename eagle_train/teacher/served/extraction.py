@@ -10,9 +10,10 @@ from eagle_train.records import Features, Sample, Sampling, Skip
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.interface import NOT_FINITE, features_of, finite
 from eagle_train.teacher.jobs import TOO_LONG, Job
+from eagle_train.teacher.served.attempt import on_giving_up
+from eagle_train.teacher.served.budget import ByteBudget
 from eagle_train.teacher.served.completions import complete
 from eagle_train.teacher.served.http import Fault, Server
-from eagle_train.teacher.served.pool import ByteBudget
 from eagle_train.teacher.served.prefixes import Claim, Prefixes
 from eagle_train.teacher.served.preflight import Columns
 from eagle_train.teacher.served.probe import Probed
@@ -51,10 +52,7 @@ class Extraction:
         with self._claim(probed, job, len(job.prompt), held) as claim:
             completion = complete(probed.server, job, top=top, with_states=True, skip=claim.skipped)
             yield completion.checked(self.tensors.spec.vocab_size)
-            try:
-                yield self._arrival(probed, completion.sample, completion.states, claim)
-            except Fault:  # The reply is safe. Its states are asked for again, by prefill.
-                claim.failed = True
+            yield self._arrival(probed, completion.sample, completion.states, claim)
 
     def prefill(self, probed: Probed, sample: Sample, held: ExitStack) -> Iterator[Skip | Arrival]:
         """The states of a reply that came without them. Runs in a worker."""
@@ -72,11 +70,12 @@ class Extraction:
         # The last prompt row has the first final state.
         claim = self.prefixes.claim(job.prompt, prompt_length - 1 if probed.can_skip else 0)
         try:
+            on_giving_up(claim.fail)
             size = probed.file_bytes(len(job.prompt) + job.max_tokens, claim.skipped)
             held.enter_context(self.budget.hold(size))
             yield claim
         except BaseException:
-            claim.failed = True
+            claim.fail()
             raise
 
     def _arrival(self, probed: Probed, sample: Sample, place: Place | None, claim: Claim) -> Arrival:
@@ -110,6 +109,6 @@ class Extraction:
             final = self.tensors.normed(states[-len(sample.reply) :, columns.final])
         own = features_of(sample, states[:, columns.aux].flatten(1), final, self.tensors)
         if not finite(own):
-            arrival.claim.failed = True
+            arrival.claim.fail()
             return Skip(sample.key, NOT_FINITE, permanent=False)
         return arrival.claim.fulfil(own) or Orphan(sample)

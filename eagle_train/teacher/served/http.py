@@ -1,15 +1,22 @@
 """One vLLM server: HTTP with retries. The server's own messages may quote traffic, so none is passed on."""
 
 import os
+import random
+import socket
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import httpx
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import ServerSettings
 from eagle_train.teacher.plugin.eagle_train_flight import STATES_HEADER
+from eagle_train.teacher.served import attempt
+from eagle_train.teacher.served.leftovers import Leftovers
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
 FIRST_WAIT, LONGEST_WAIT = 1.0, 30.0
@@ -31,6 +38,15 @@ class Refused(Fault):
     """The server does not take this request."""
 
 
+def pause(seconds: float) -> float:
+    """Before another try: about so long, within bounds."""
+    return min(max(seconds, FIRST_WAIT), LONGEST_WAIT)
+
+
+def back_off(failures: int) -> float:
+    return pause(FIRST_WAIT * 2 ** min(failures - 1, 30)) * random.Random().uniform(0.5, 1)
+
+
 class Server:
     def __init__(self, url: str, settings: ServerSettings) -> None:
         try:
@@ -46,8 +62,10 @@ class Server:
         self.url, self.settings = str(address), settings
         self.model = ""
         self.states_folder: Path | None = None
-        self.lost = False
-        """It has stopped answering, and others have taken over."""
+        self.closed = False
+        self._leftovers = Leftovers()
+        self._sockets: WeakSet[socket.socket] = WeakSet()
+        self._lock = threading.Lock()
         key = os.environ.get(API_KEY_VARIABLE)
         self._client = httpx.Client(
             base_url=address,
@@ -59,17 +77,49 @@ class Server:
             trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
         )
 
-    def close(self) -> None:
-        self._client.close()
+    @property
+    def awaited(self) -> bool:
+        """Whether any request has no answer yet."""
+        return bool(self._leftovers.awaited)
 
-    def _once(self, path: str, body: dict[str, Any] | None) -> httpx.Response:
-        if self._client.is_closed:
+    def close(self) -> None:
+        """Hang up on the requests in flight, so that vLLM ends them, and delete their files."""
+        self.closed = True
+        with self._lock:
+            connections = list(self._sockets)
+        for connection in connections:  # Closing is not enough while another thread reads.
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self._client.close()
+        if self.states_folder:
+            self._leftovers.delete_all(self.states_folder)
+
+    def sweep(self) -> None:
+        """Delete the files of requests that failed."""
+        if self.states_folder:
+            self._leftovers.delete_lost(self.states_folder)
+
+    def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+            with self._lock:
+                self._sockets.add(details["return_value"].get_extra_info("socket"))
+
+    def _once(self, path: str, body: dict[str, Any] | None, seconds: float | None = None) -> httpx.Response:
+        if self.closed:
             raise Fault("the run has stopped")
+        options: dict[str, Any] = {
+            "timeout": seconds or self._client.timeout,
+            "extensions": {"trace": self._trace},
+        }
         try:
             if body is None:
-                response = self._client.get(path)
+                response = self._client.get(path, **options)
             else:
-                response = self._client.post(path, json={"model": self.model, **body})
+                with self._leftovers.named() as name:
+                    sent = {"model": self.model, **body}
+                    response = self._client.post(path, json=sent, headers={"X-Request-Id": name}, **options)
+                    if response.is_server_error:
+                        self._leftovers.lose(name)
         except (httpx.ConnectError, httpx.ConnectTimeout):
             raise Unreachable("the server cannot be reached") from None
         except httpx.TimeoutException:
@@ -100,17 +150,19 @@ class Server:
     def json(
         self, path: str, body: dict[str, Any] | None = None, *, retries: int | None = None
     ) -> dict[str, Any]:
-        """GET, or POST if there is a body."""
+        """GET, or POST if there is a body. In the pool it is sent once, since another server may do better."""
+        if attempt.current.get():
+            retries = 0
         retrying = Retrying(
             retry=retry_if_exception_type(Transient),
             stop=stop_after_attempt(1 + (self.settings.retries if retries is None else retries)),
-            wait=wait_random_exponential(FIRST_WAIT, LONGEST_WAIT, min=FIRST_WAIT / 2),
+            wait=lambda state: back_off(state.attempt_number),
             reraise=True,
         )
         return retrying(self._parsed, path, body)
 
-    def text(self, path: str) -> str:
-        return self._once(path, None).text
+    def text(self, path: str, seconds: float | None = None) -> str:
+        return self._once(path, None, seconds).text
 
     def version(self) -> str | None:
         try:

@@ -42,6 +42,9 @@ class Claim:
             claim = claim.parent
         return False
 
+    def fail(self) -> None:
+        self.failed = True
+
     def fulfil(self, own: Features) -> Features | None:
         """Put the parent's rows before those that came. None if the parent failed."""
         parent, self.parent = self.parent, None

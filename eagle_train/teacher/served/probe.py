@@ -45,7 +45,7 @@ def _find_model(server: Server, target: TargetSpec) -> int:
     wanted = PurePosixPath(target.repository.name).name.lower()
     named = [model for model in models if wanted in f"{model['id']} {model.get('root')}".lower()]
     model = (named or models)[0]
-    if not named:
+    if not named and server.model != model["id"]:
         log.warning(
             "%s calls its model %s, and the target is %s.", server.url, model["id"], target.repository
         )

@@ -15,6 +15,7 @@ from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.jobs import Job
 from eagle_train.teacher.served.completions import complete
 from eagle_train.teacher.served.counters import Counters, read_counters
+from eagle_train.teacher.served.health import Health
 from eagle_train.teacher.served.http import Fault, Server
 from eagle_train.teacher.served.pool import run_all
 
@@ -48,7 +49,7 @@ def _tokens_per_second(server: Server, jobs: Sequence[Job], concurrency: int) ->
     started = time.perf_counter()
     try:
         made = run_all(
-            [server], jobs, lambda _, job, held: [complete(server, job, cache_salt=salt)], concurrency
+            [Health(server)], jobs, lambda _, job, held: [complete(server, job, cache_salt=salt)], concurrency
         )
         return sum(len(each.sample.reply) for each in made) / (time.perf_counter() - started)
     except Fault as fault:

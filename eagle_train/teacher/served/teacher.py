@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from eagle_train.errors import InputError
@@ -14,10 +14,13 @@ from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.teacher.interface import NOT_FINITE, Needs, NoStates, Teacher
 from eagle_train.teacher.jobs import TOO_LONG, Job, JobMaker
+from eagle_train.teacher.served.budget import ByteBudget
 from eagle_train.teacher.served.completions import complete
 from eagle_train.teacher.served.extraction import Arrival, Extraction, Orphan
-from eagle_train.teacher.served.http import Fault, Server, Unreachable
-from eagle_train.teacher.served.pool import ByteBudget, run_all
+from eagle_train.teacher.served.fleet import Fleet
+from eagle_train.teacher.served.health import Health
+from eagle_train.teacher.served.http import Server
+from eagle_train.teacher.served.pool import run_all
 from eagle_train.teacher.served.prefixes import RECENT, Prefixes
 from eagle_train.teacher.served.preflight import LOGITS, START_FROM_PLAN, Preflight, check_context
 from eagle_train.teacher.served.probe import Probed
@@ -54,22 +57,24 @@ class ServedTeacher(Teacher):
         recipe: Recipe,
         tensors: TargetTensors,
         layers: tuple[int, ...],
-        fleet: Sequence[Probed],
+        servers: Fleet,
         needs: Needs,
     ) -> None:
         """Runs the preflight."""
         self.recipe, self.tensors = recipe, tensors
-        self._fleet = {probed.server: probed for probed in fleet}
+        self._fleet, fleet = servers, servers.present
         self._context = min(probed.context for probed in fleet)
         self._budget = ByteBudget(recipe.server.in_flight_gb * 1e9, recipe.store.half_cap)
-        self._jobs = {probed.server: self._job_maker(probed) for probed in fleet}
+        self._jobs = cache(self._job_maker)
 
         preflight = Preflight(recipe, tensors, layers)
         self._columns = preflight.check(fleet)
         """Of the extraction servers."""
+        servers.on_joining = self._join
+        self._extractors = servers.team(self._columns)
         plain = {probed.server: probed for probed in fleet if not probed.states}
         self._method = _capture_method(recipe.server.capture, fleet, needs)
-        self._generators = list(plain if plain and self._method != "inline" else self._columns)
+        self._generators = servers.team(plain if plain and self._method != "inline" else self._columns)
         self._embedded = self._load(layers) if self._method == "transformers" and needs != "replies" else None
         for probed in plain.values():
             if needs == "replies":
@@ -88,14 +93,16 @@ class ServedTeacher(Teacher):
         preflight.tell()
         self.mode = MODES[self._method] + f", with top-{TOP_LOGPROBS} log-probabilities" * self._top_only
         self.unchecked, self.thread_safe = preflight.missed, self._method != "transformers"
-        self.renderer = self._jobs[fleet[0].server].renderer
+        self.renderer = self._jobs(fleet[0].server).renderer
         self.speculation = self._speculation(fleet)
 
-    def _job_maker(self, probed: Probed) -> JobMaker:
-        spec = self.tensors.spec
-        renderer = ServerRenderer(
-            probed.server, spec, lambda tokens: self._budget.hold(probed.file_bytes(tokens))
-        )
+    def _join(self, server: Server, like: Server) -> None:
+        if like in self._columns:
+            self._columns[server] = self._columns[like]
+
+    def _job_maker(self, server: Server) -> JobMaker:
+        spec, probed = self.tensors.spec, self._fleet.probed[server]
+        renderer = ServerRenderer(server, spec, lambda tokens: self._budget.hold(probed.file_bytes(tokens)))
         return JobMaker(renderer, self.recipe.generate, spec, self._context)
 
     def _load(self, layers: tuple[int, ...]) -> EmbeddedTeacher:
@@ -120,23 +127,25 @@ class ServedTeacher(Teacher):
             return None
         server, context = speculating[0].server, min(probed.context for probed in speculating)
         plain = next((p.server for p in fleet if not p.serves_a_head and not p.states), None)
-        return Speculation(server, plain, context, partial(self._generate, [server]), self._jobs[server].plan)
+        # Its faults are not checked with requests of our own, which its counters would count.
+        generate = partial(self._generate, [Health(server)])
+        return Speculation(server, plain, context, generate, self._jobs(server).plan)
 
     def check_context(self, requests: Iterable[Request]) -> None:
         planned = self._run(
-            self._generators, requests, lambda probed, request, _: [self._jobs[probed.server].plan(request)]
+            self._generators, requests, lambda probed, request, _: [self._jobs(probed.server).plan(request)]
         )
         too_long = [isinstance(each, Skip) and each.reason == TOO_LONG for each in planned]
         check_context(sum(too_long), len(too_long), self._context, self.recipe)
 
     def check_room(self, tokens: int) -> None:
-        self._budget.check(max(probed.file_bytes(tokens) for probed in self._fleet.values()))
+        self._budget.check(max(probed.file_bytes(tokens) for probed in self._fleet.present))
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Sample | Features | Skip]:
         return self._generate(self._generators, requests)
 
     def _generate(
-        self, servers: list[Server], requests: Iterable[Request]
+        self, servers: list[Health], requests: Iterable[Request]
     ) -> Iterator[Sample | Features | Skip]:
         extraction = Extraction(self.tensors, self._columns, self._budget, self._top_only, Prefixes())
         for result in extraction.joined(self._run(servers, requests, partial(self._answer, extraction))):
@@ -148,7 +157,7 @@ class ServedTeacher(Teacher):
     def _answer(
         self, extraction: Extraction, probed: Probed, request: Request, held: ExitStack
     ) -> Iterator[Sample | Skip | Arrival]:
-        job = self._jobs[probed.server].plan(request)
+        job = self._jobs(probed.server).plan(request)
         # One log-probability a token gives its normaliser, and spares us a pass over the whole vocabulary.
         top = TOP_LOGPROBS if self._top_only else int(self._method != "transformers")
         if not isinstance(job, Job):
@@ -173,7 +182,7 @@ class ServedTeacher(Teacher):
             return
         extraction = Extraction(self.tensors, self._columns, self._budget, top_only, Prefixes(recent))
         orphans = []
-        for result in extraction.joined(self._run(list(self._columns), samples, extraction.prefill)):
+        for result in extraction.joined(self._run(self._extractors, samples, extraction.prefill)):
             if isinstance(result, Orphan):
                 orphans.append(result.sample)
             elif not isinstance(result, Sample):
@@ -182,16 +191,13 @@ class ServedTeacher(Teacher):
             yield from self._capture(orphans, top_only, recent=0)
 
     def _run(
-        self, servers: list[Server], items: Iterable[Any], work: Callable[..., Iterable[Any]]
+        self, servers: list[Health], items: Iterable[Any], work: Callable[..., Iterable[Any]]
     ) -> Iterator[Any]:
         """`work` gets a Probed, an item and the pool's ExitStack. An item that has a fault becomes a Skip."""
-
-        def guarded(server: Server, item: Request | Sample, held: ExitStack) -> Iterator[Any]:
-            try:
-                yield from work(self._fleet[server], item, held)
-            except Unreachable:
-                raise
-            except Fault as fault:
-                yield Skip(item.key, str(fault), permanent=False)
-
-        return run_all(servers, items, guarded, self.recipe.server.concurrency)
+        return run_all(
+            servers,
+            items,
+            lambda server, item, held: work(self._fleet.probed[server], item, held),
+            self.recipe.server.concurrency,
+            lambda item, fault: Skip(item.key, str(fault), permanent=False),
+        )
