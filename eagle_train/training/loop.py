@@ -171,7 +171,7 @@ class Trainer:
         best = validation is not None and validation > self._best
         if best and validation is not None:
             self._best = validation
-        tensors = self.backend.optimizer.export(keep=self.backend.rank == 0)
+        tensors = self.backend.optimizer.export()
         if self.backend.rank == 0:
             self.checkpoints.save(Checkpoint(step, validation, tensors), best=best)
         self.backend.sum(torch.zeros(1)).item()  # No rank may exit while rank 0 writes.

@@ -1,24 +1,24 @@
 """The optimizer step under DeepSpeed's ZeRO 1 and 2.
 
-DeepSpeed clips the gradient and hands each rank a flat slice of every parameter. Our own optimizer then runs
-on it, gathering whole matrices for Muon, so the update is that of one process.
+DeepSpeed clips the gradient and hands each rank a flat slice of the parameters. Our own optimizer then runs
+on it. Each of Muon's matrices is gathered on one rank, so the update is that of one process.
 """
 
-import math
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from eagle_train.drafts.packing import PackedBatch
 from eagle_train.recipe.model import ComputeSettings
 from eagle_train.training.backend import Backend
 from eagle_train.training.objective import Objective
-from eagle_train.training.optimizer import Group, HeadOptimizer, Partition
+from eagle_train.training.optimizer import HeadOptimizer, Partition
 from eagle_train.training.zero_config import zero_config
 
 
@@ -68,18 +68,48 @@ def join_ranks(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> 
 
 
 class ZeroPartition(Partition):
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    """DeepSpeed makes the parameters views of one flat tensor, and gives each rank an equal slice of it.
 
-    def whole(self, piece: Tensor, group: Group) -> Tensor:
-        gathered = piece.new_empty(len(piece) * dist.get_world_size(), device=self.device)
-        dist.all_gather(list(gathered.split(len(piece))), piece.to(self.device))
-        return gathered[: math.prod(group["shape"])].view(group["shape"])
+    So a rank has all of some parameters, an end of up to two, and an empty piece of the rest.
+    """
 
-    def piece(self, whole: Tensor, group: Group) -> Tensor:
-        (master,) = group["params"]
-        own = whole.flatten()[dist.get_rank() * len(master) :][: len(master)]
-        return pad(own, (0, len(master) - len(own))).to(master.device)
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+        self.parameters, self.device = parameters, device
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+
+    def _cuts(self, name: str) -> list[int]:
+        """Where in the parameter each rank's piece begins, and then its end."""
+        parameter = self.parameters[name]
+        flat = parameter.untyped_storage().nbytes() // parameter.element_size()
+        starts = (rank * flat // self.ranks - parameter.storage_offset() for rank in range(self.ranks + 1))
+        return [min(max(start, 0), parameter.numel()) for start in starts]
+
+    def split(self, names: Sequence[str], held: Sequence[Tensor]) -> dict[str, Tensor]:
+        (own,), pieces = held, {}
+        for name in names:
+            start = self.parameters[name].storage_offset() - self.rank * len(own)
+            pieces[name] = own[max(start, 0) : max(start + self.parameters[name].numel(), 0)]
+        return pieces
+
+    def piece(self, name: str, whole: Tensor) -> Tensor:
+        return whole.flatten()[slice(*self._cuts(name)[self.rank : self.rank + 2])]
+
+    def _sizes(self, name: str, owner: int) -> tuple[list[int], list[int]]:
+        """For each rank, its values in the whole that this rank has, and the values of this rank's piece in its."""
+        sizes = [end - start for start, end in pairwise(self._cuts(name))]
+        own = [sizes[self.rank] * (rank == owner) for rank in range(self.ranks)]
+        return [size * (self.rank == owner) for size in sizes], own
+
+    def gather(self, name: str, piece: Tensor, owner: int) -> Tensor:
+        whole = piece.new_empty(self.parameters[name].shape if self.rank == owner else 0, device=self.device)
+        dist.all_to_all_single(whole.view(-1), piece.to(self.device), *self._sizes(name, owner))
+        return whole
+
+    def scatter(self, name: str, whole: Tensor, owner: int) -> Tensor:
+        sent, received = self._sizes(name, owner)
+        piece = whole.new_empty(sum(received))
+        dist.all_to_all_single(piece, whole.view(-1), received, sent)
+        return piece
 
 
 class ZeroBackend(Backend):
@@ -93,7 +123,7 @@ class ZeroBackend(Backend):
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         parameters = objective.trained()
         self.optimizer = HeadOptimizer(
-            parameters, objective.head.inner(), self.hyper, ZeroPartition(self.device), self.dtype
+            parameters, objective.head.inner(), self.hyper, ZeroPartition(parameters, self.device), self.dtype
         )
         masters = {f"weight/{name}": parameter.detach().clone() for name, parameter in parameters.items()}
         self.model, _ = self.accelerator.prepare(InOneOrder(objective), self.optimizer)

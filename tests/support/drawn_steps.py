@@ -1,19 +1,22 @@
-"""Train on drawn steps, in one process or as one of two ranks, and save the gradients and weights.
+"""Train on drawn steps, in one process or on several ranks, and save the gradients and weights.
 
-    python -m tests.support.drawn_steps FOLDER [RANK]
+    python -m tests.support.drawn_steps FOLDER RANKS [CASE ...]
 
 The cases depend on a seed alone. One start of DeepSpeed serves them all.
 """
 
 import gc
 import json
+import os
 import random
 import sys
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,7 +28,7 @@ from eagle_train.ops import linear, loss
 from eagle_train.ops.visibility import KEY_TILE, QUERY_TILE
 from eagle_train.recipe.model import ComputeSettings
 from eagle_train.records import Hyperparameters
-from eagle_train.training import noise
+from eagle_train.training import noise, optimizer
 from eagle_train.training.backend import Backend
 from eagle_train.training.loader import load_batches
 from eagle_train.training.objective import Objective
@@ -39,11 +42,11 @@ LIVE_ROWS = 1, MICRO_BATCH, LOSS_CHUNK, QUERY_TILE
 TIME_LIMIT = timedelta(seconds=321)
 USERS_KEYS = (
     {},
-    {"reduce_bucket_size": 700},
+    {"reduce_bucket_size": 700, "round_robin_gradients": True},
     {"reduce_bucket_size": 700, "overlap_comm": True},
     {"reduce_bucket_size": 2000, "offload_optimizer": {"device": "cpu"}},
     {"reduce_bucket_size": 300, "contiguous_gradients": False},
-    {"reduce_bucket_size": 1500, "reduce_scatter": False},
+    {"reduce_bucket_size": 1500, "reduce_scatter": False, "parameter_alignment": True},
 )
 """The head's matrices have 256 to 1,024 values, so some share a bucket and some pass it."""
 
@@ -100,7 +103,7 @@ def _features(item):
 
 
 def train(kind, case, config):
-    """After each step: the loss, the gradient's norm, and the weights and moments. A first moment is made of gradients."""
+    """After each step: what rank 0 would save, and what every rank has. A first moment is made of gradients."""
     AcceleratorState._reset_state(True)
     config.write_text(json.dumps({"zero_optimization": case.zero}))
     compute = ComputeSettings(precision=case.precision, zero_stage=case.stage, deepspeed_config=str(config))
@@ -112,30 +115,42 @@ def train(kind, case, config):
     for number in range(1, len(case.steps) + 1):
         backend.optimizer.schedule(0.001, number)
         own, _, norm = backend.step(batches)
-        saved = {name: value.clone() for name, value in backend.optimizer.export(keep=True).items()}
-        results.append(saved | {"loss": backend.sum(own), "norm": norm.float()})
+        saved = {name: value.clone() for name, value in backend.optimizer.export().items()}
+        used = {f"used/{name}": value.detach().float().clone() for name, value in head.named_parameters()}
+        results.append((saved, used | {"loss": backend.sum(own), "norm": norm.float()}))
     return backend, results
 
 
-def main(folder, rank=None):
-    folder, kind = Path(folder), Backend
-    # At the head's width, the real values of these would need far longer samples.
-    loss.CHUNK_LOGITS["cpu"], noise.CHUNK_VALUES, linear.SMALLEST_WEIGHT = 1, NOISE_CHUNK * SPEC.aux_width, 1
-    if rank is not None:
+def work(rank, folder, ranks, indices):
+    kind, cases = Backend, list(draw_cases())
+    if ranks > 1:
         from eagle_train.training.zero import ZeroBackend, join_ranks
 
         kind = ZeroBackend
-        join_ranks(dist.FileStore(str(folder / "store"), 2), int(rank), 2, TIME_LIMIT)
-    gc.freeze()  # DeepSpeed collects garbage many times at each start.
-    outcome = {"cases": []}
-    for case in draw_cases():
-        backend, results = train(kind, case, folder / f"config-{rank}.json")
-        outcome["cases"].append(results)
-    if rank is not None:
+        os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+        join_ranks(dist.FileStore(str(folder / f"store-{ranks}"), ranks), rank, ranks, TIME_LIMIT)
+    outcome = {"cases": {}, "orthogonalised": {}}
+    for index in indices or range(len(cases)):
+        with patch.object(optimizer, "orthogonalised", wraps=optimizer.orthogonalised) as spy:
+            backend, outcome["cases"][index] = train(
+                kind, cases[index], folder / f"config-{ranks}-{rank}.json"
+            )
+        outcome["orthogonalised"][index] = [tuple(call.args[0].shape) for call in spy.call_args_list]
+    if ranks > 1:
         group = backend.model.optimizer.dp_process_group
         outcome["seconds"] = group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
         outcome["timed"] = backend.model.tput_timer.config.enabled
-    torch.save(outcome, folder / f"outcome-{rank}.pt")
+    torch.save(outcome, folder / f"outcome-{ranks}-{rank}.pt")
+
+
+def main(folder, ranks, *indices):
+    # At the head's width, the real values of these would need far longer samples.
+    loss.CHUNK_LOGITS["cpu"], noise.CHUNK_VALUES, linear.SMALLEST_WEIGHT = 1, NOISE_CHUNK * SPEC.aux_width, 1
+    if int(ranks) > 1:
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # Each rank would spend seconds on it.
+    gc.freeze()  # DeepSpeed collects garbage many times at each start.
+    arguments = Path(folder), int(ranks), list(map(int, indices))
+    torch.multiprocessing.start_processes(work, arguments, int(ranks), start_method="fork")
 
 
 if __name__ == "__main__":
