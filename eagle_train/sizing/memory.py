@@ -42,5 +42,5 @@ def peak_bytes(
         # Ranks reduce in float32: ZeRO 1 all at once, and 2 by bucket or matrix.
         reduced = 4 * trained if compute.zero_stage == 1 else 14 * largest + size * BUCKET * on_gpu
         # Then each gathers the matrices that it owns.
-        update = max(update + 4 * trained / ranks, size * trained + reduced)
+        update = max(update + 4 * trained // ranks, size * trained + reduced)
     return round(PROCESS_BYTES + held + max(step, update))

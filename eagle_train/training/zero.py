@@ -81,7 +81,8 @@ class ZeroPartition(Partition):
         """Where in the parameter each rank's piece begins, and then its end."""
         parameter = self.parameters[name]
         flat = parameter.untyped_storage().nbytes() // parameter.element_size()
-        starts = (rank * flat // self.ranks - parameter.storage_offset() for rank in range(self.ranks + 1))
+        offset = int(parameter.storage_offset())
+        starts = (rank * flat // self.ranks - offset for rank in range(self.ranks + 1))
         return [min(max(start, 0), parameter.numel()) for start in starts]
 
     def split(self, names: Sequence[str], held: Sequence[Tensor]) -> dict[str, Tensor]:
