@@ -70,7 +70,7 @@ def main() -> None:
     run, unseen = StoredRun.existing(arguments.run), arguments.out / "unseen"
     eagle_train.capture(from_run=run.folder, traffic=arguments.unseen, out=unseen)
     tensors, store, k = run.tensors, StoredRun(unseen).store, run.recipe.eval.k
-    assert store.records.keys().isdisjoint(run.store.records), "The run has some of the unseen requests."
+    assert set(store).isdisjoint(run.store), "The run has some of the unseen requests."
     for trial in arguments.trials:
         name, _, pairs = trial.partition(":")
         settings = parse_settings([pair for pair in pairs.split(",") if pair])
@@ -79,7 +79,7 @@ def main() -> None:
             shutil.rmtree(out, ignore_errors=True)  # A trial that was cut off would be timed too short.
             cost = {"ours": ours, "peer": peer}[name](run, out, settings)
             (out / "cost.json").write_text(json.dumps(cost))
-        scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store.records), [k])
+        scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store), [k])
         cost = json.loads((out / "cost.json").read_text())
         print(json.dumps({"trial": trial, "acceptance_length": total(scores, k).length} | cost), flush=True)
 

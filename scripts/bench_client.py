@@ -62,11 +62,12 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         open_teacher(recipe, read_tensors(target), layers, Path(scratch), "replies") as teacher,
     ):
-        journal = Journal(Path(scratch, "replies.jsonl"))
+        journal = Journal(Path(scratch, "replies"))
         # This pass fills the server's prefix cache for both.
         prompts = {sample.key: sample.prompt for sample in through_the_client(teacher, requests, journal)}
         ordered = [prompts[request.key] for request in requests if request.key in prompts]
-        for _ in range(arguments.turns):
+        for turn in range(arguments.turns):
+            journal = Journal(Path(scratch, f"replies-{turn}"))
             started = time.perf_counter()
             tokens = bare_loop(
                 arguments.server, ordered, recipe.generate.max_tokens, recipe.server.concurrency

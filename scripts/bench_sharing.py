@@ -33,10 +33,10 @@ def main() -> None:
     run = StoredRun.existing(arguments.run)
     tensors = run.tensors
     head = read_head(arguments.head, tensors).build(tensors)
-    fed = sorted(run.journal.read(key).tokens[:-1] for key in run.store.records)
+    fed = sorted(run.journal.read(key).tokens[:-1] for key in run.store)
     tokens = sum(map(len, fed))
     distinct = tokens - sum(common_prefix(a, b) for a, b in pairwise(map(torch.tensor, fed)))
-    replies = sum(record.length - record.prompt_length for record in run.store.records.values())
+    replies = sum(record.length - record.prompt_length for record in map(run.store.record, run.store))
     aux, final = 2 * head.spec.aux_width, 2 * head.spec.target_hidden_size
 
     # Capturing each turn alone is slow, so the times are of the conversation with the median count of turns.

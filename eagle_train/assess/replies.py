@@ -13,10 +13,11 @@ from torch import Tensor
 from eagle_train.assess.figures import figures
 from eagle_train.assess.scorer import Scorer
 from eagle_train.errors import InputError
-from eagle_train.progress import track
+from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Request, Sample, Skip
 from eagle_train.run.folder import StoredRun
+from eagle_train.store.damage import Damaged
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.interface import NoStates, Teacher
@@ -65,7 +66,10 @@ class Replies(ExitStack):
             elif source and key in source.journal:
                 yield source.journal.read(key)
                 if key in source.store and source.has_layers(self.layers):
-                    yield source.store.read(key)
+                    try:
+                        yield source.store.read(key)
+                    except Damaged as error:
+                        log.warning("%s, so the target gives a sample's states again.", error.cause)
             else:
                 unanswered.add(key)
         if unanswered:

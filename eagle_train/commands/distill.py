@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from eagle_train.engines.findings import for_any_engine
-from eagle_train.errors import InputError
+from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.hub.publish import publish
 from eagle_train.hub.upload import check_access
 from eagle_train.recipe.options import Location, Locations, Options, listed
@@ -14,20 +14,23 @@ from eagle_train.run.attempt import Run
 from eagle_train.run.folder import StoredRun, locked
 from eagle_train.run.requests import Requests
 from eagle_train.run.settings import settings_of
-from eagle_train.run.status import Stage, finished
+from eagle_train.run.status import Stage, finished, met_damage
 from eagle_train.sizing.capacity import check_compute, streams_from_a_launched_server
 from eagle_train.stages.begin import begin
 from eagle_train.stages.data import data_summary, make_data
 from eagle_train.stages.export import export, training_summary
 from eagle_train.stages.fit import fit
-from eagle_train.stages.launch import outside_launcher
+from eagle_train.stages.launch import Rendezvous, outside_launcher
 from eagle_train.stages.report import report
 from eagle_train.stages.start import start
 from eagle_train.teacher.served.managed import managed_server
 
+Last = Literal["regenerate", "capture", "train", "report"]
+MOST_ATTEMPTS = 10
+
 
 def _distill(
-    last: Literal["regenerate", "capture", "train", "report"],
+    last: Last,
     recipe: Location | None,
     out: Location,
     traffic: Locations,
@@ -55,30 +58,46 @@ def _distill(
 
         begin(run, requests, states=states, training=training)
 
-        if not finished(run, Stage.DATA):
-            if training and streams_from_a_launched_server(settings):
-                server = managed_server(settings, run.target, run.spec.aux_layers, folder)
-                run.use_server(stack.enter_context(server))
-            make_data(run, requests, states=states)
-        if not training:
-            return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
+        for attempts_left in reversed(range(MOST_ATTEMPTS)):
+            try:
+                result = _later_stages(last, run, requests, rendezvous, stack)
+                break
+            except EagleTrainError:
+                # An outside launcher's ranks have left, and only it can start them again.
+                ranks_left = rendezvous and rendezvous.verdict and not finished(run, Stage.FIT)
+                if not attempts_left or ranks_left or not met_damage(run):
+                    raise
 
-        if not finished(run, Stage.START):
-            start(run)
-
-        if not finished(run, Stage.FIT):
-            steps = fit(run, rendezvous)
-            export(run, steps)
-        if last == "train":
-            paths = {"run": str(folder), "head": str(folder / "head")}
-            return paths | {"data": data_summary(run), "training": training_summary(run)}
-
-        result = report(run, requests.summary)
-
-        if settings.hub.repo:
+        if last == "report" and settings.hub.repo:
             findings = for_any_engine([Finding(**found) for found in result["findings"]], run.vllm)
             result["hub"] = publish(folder / "head", settings, run.target, findings, result)
         return result
+
+
+def _later_stages(
+    last: Last, run: Run, requests: Requests, rendezvous: Rendezvous | None, stack: ExitStack
+) -> dict[str, Any]:
+    """One that meets a damaged file fails, and `make_data` then mends it."""
+    folder, training = run.folder, last in ("train", "report")
+    if not finished(run, Stage.DATA):
+        if training and streams_from_a_launched_server(run.recipe):
+            server = managed_server(run.recipe, run.target, run.spec.aux_layers, folder)
+            run.use_server(stack.enter_context(server))
+        make_data(run, requests, states=last != "regenerate")
+    if not training:
+        return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
+
+    if not finished(run, Stage.START):
+        start(run)
+
+    if not finished(run, Stage.FIT):
+        steps = fit(run, rendezvous)
+        export(run, steps)
+    if last == "train":
+        paths = {"run": str(folder), "head": str(folder / "head")}
+        return paths | {"data": data_summary(run), "training": training_summary(run)}
+
+    return report(run, requests.summary)
 
 
 def _check_inputs(

@@ -19,7 +19,7 @@ from eagle_train.recipe.options import Location, Locations, Options, listed
 from eagle_train.records import Request
 from eagle_train.run import splits
 from eagle_train.run.attempt import settings_to_score
-from eagle_train.run.folder import IndexedRequest
+from eagle_train.run.index import IndexedRequest
 from eagle_train.run.sampling import announce, mix, sampling_findings
 from eagle_train.run.settings import serving_vllm
 from eagle_train.traffic import open_traffic

@@ -1,5 +1,6 @@
 """One attempt at a run: what is on disk, under the settings of the command at hand."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from eagle_train.run import status
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm, settings_of
+from eagle_train.store.keys import Keys, as_keys
 from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
@@ -38,6 +40,10 @@ class Run(StoredRun):
             # An earlier release read the target differently. Its head is finished as it began, and then judged.
             self.spec = read_head_config(folder / "start", self.target).spec
         self.forgotten = {*self.state.forgotten, *(source.state.forgotten if source else [])}
+
+    @property
+    def forgotten_keys(self) -> Keys:
+        return as_keys(filter(re.compile("[0-9a-f]{32}").fullmatch, self.forgotten))
 
     def use_server(self, url: str) -> None:
         """For the rest of this attempt. The ranks read the recipe from the run folder."""

@@ -1,12 +1,12 @@
 """A run folder, and all that it holds."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import filelock
 import torch
@@ -17,18 +17,18 @@ from eagle_train.files import PARTIAL, atomic, link_or_copy, read_json, read_ver
 from eagle_train.recipe.load import load_recipe
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location
-from eagle_train.records import Request, Sampling, Split
-from eagle_train.run.writing_system import writing_system_of
+from eagle_train.records import Sampling
+from eagle_train.run.holdings import Holdings
+from eagle_train.run.index import Index, IndexedRequest
 from eagle_train.store.features import FeatureStore
 from eagle_train.store.journal import Journal
+from eagle_train.store.keys import Mask, as_keys
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec, parse_target, target_of
 from eagle_train.target.tensors import TargetTensors, read_tensors
-from eagle_train.teacher.jobs import settled
 
-RUN_VERSION = 1
-INDEX_VERSION = 2
-START_VERSION = 3
+RUN_VERSION = 2
+INDEX_VERSION = START_VERSION = 3
 READING = 2
 """Goes up when a release finds other requests in the same logs."""
 
@@ -53,51 +53,48 @@ class RunState:
     """The `READING` under which the index was made."""
 
 
-@dataclass(frozen=True)
-class IndexedRequest:
-    """A request's place in the run. It holds none of its text."""
-
-    key: str
-    conversation: str
-    split: Split
-    weight: float
-    replay: bool
-    source: str = field(compare=False)
-    script: str = field(compare=False)
-    """Its writing system."""
-    temperature: float | None = field(default=None, compare=False)
-    """None where the logged reply is kept, and in an index of version 1."""
-
-    @classmethod
-    def of(cls, request: Request, recipe: Recipe, target: TargetSpec, replay: bool = False) -> Self:
-        temperature = None if request.logged_reply else settled(request, recipe.generate, target).temperature
-        place = request.key, request.conversation, request.split, request.weight, replay
-        return cls(*place, request.source, writing_system_of(request), temperature)
-
-
 class StoredRun:
     """A run as it lies on disk. That is all that a training rank, or `--from`, needs."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.state = folder, RunState()
-        self.index: list[IndexedRequest] = []
+        self.index = Index.of(())
         self.skipped: dict[str, dict[str, Any]] = {}
         """Requests that gave no sample or no states, by key: the `reason`, and whether it is `permanent`."""
         self.sampling: Sampling | None = None
         """The server's defaults when the first reply was made. None if a release that recorded none made it."""
+        self.traffic: dict[str, Any] | None = None
+        """The `stamp` of the logs and settings that gave exactly this index, and their `summary`."""
+        self._saved: Index | None = None
+        self._holdings: tuple[tuple[Any, ...], Holdings] | None = None
         if self.exists:
             state = read_versioned(folder / "run.json", RUN_VERSION)
             self.state = RunState(**{key: state[key] for key in vars(self.state) if key in state})
         if (folder / "index.json").exists():
             index = read_versioned(folder / "index.json", INDEX_VERSION)
             self.sampling = Sampling(**index["sampling"]) if index.get("sampling") else None
-            self.index, self.skipped = [IndexedRequest(**row) for row in index["rows"]], index["skipped"]
+            self.skipped, self.traffic = index["skipped"], index.get("traffic")
+            if "rows" in index:
+                self.index = Index.of(IndexedRequest(**row) for row in index["rows"])
+            else:
+                self.index = self._saved = Index.read(folder / "requests.npz")
 
     def save(self) -> None:
         write_json(self.folder / "run.json", {"version": RUN_VERSION, **vars(self.state)})
-        rows = [asdict(request) for request in self.index]
-        index = {"rows": rows, "skipped": self.skipped, "sampling": self.sampling and self.sampling.given()}
-        write_json(self.folder / "index.json", {"version": INDEX_VERSION, **index}, indent=None)
+        path, sampling = self.folder / "index.json", self.sampling and self.sampling.given()
+        index = {"version": INDEX_VERSION, "skipped": self.skipped, "sampling": sampling}
+        if self.index is not self._saved:
+            if self._saved is not None:  # A stamp must never stand beside other requests than its own.
+                write_json(path, index, indent=None)
+            self.index.write(self.folder / "requests.npz")
+            self._saved = self.index
+        write_json(path, index | {"traffic": self.traffic}, indent=None)
+
+    def upgrade(self) -> None:
+        """Bring all to today's formats. `run.json` goes first, so that an earlier release refuses the rest."""
+        self.save()
+        self.journal.upgrade()
+        self.store.upgrade()
 
     @staticmethod
     def existing(folder: Location) -> "StoredRun":
@@ -128,7 +125,7 @@ class StoredRun:
 
     @cached_property
     def journal(self) -> Journal:
-        return Journal(self.folder / "replies.jsonl")
+        return Journal(self.folder / "replies")
 
     @cached_property
     def store(self) -> FeatureStore:
@@ -143,7 +140,7 @@ class StoredRun:
 
     @property
     def has_replies(self) -> bool:
-        return (self.folder / "replies.jsonl").exists()
+        return any((self.folder / name).exists() for name in ("replies", "replies.jsonl"))
 
     @property
     def ignores_served_sampling(self) -> bool:
@@ -155,18 +152,26 @@ class StoredRun:
         """Under a disk cap, a reply needs no stored states."""
         return self.recipe.store.max_gb is not None
 
-    def sizes(self, key: str) -> tuple[int, int] | None:
-        """The prompt's and the reply's length, for a sample that can be trained on."""
-        if key in self.skipped:
-            return None
-        if record := self.store.records.get(key):
-            return record.prompt_length, record.length - record.prompt_length
-        entry = self.journal.entries.get(key) if self.streams else None
-        return (entry.prompt_tokens, entry.reply_tokens) if entry else None
+    @property
+    def holdings(self) -> Holdings:
+        tables = self.journal.tree.table, self.store.tree.table
+        now = self.index, *tables, *(table.changes for table in tables)
+        if self._holdings is None or self._holdings[0] != now:
+            self._holdings = now, Holdings.of(self.index.keys, self.journal, self.store)
+        return self._holdings[1]
 
-    def tokens(self, key: str) -> Tensor:
-        """A sample's ids. The store maps them; the journal, which must be parsed, is for streamed samples."""
-        return self.store.tokens(key) if key in self.store else torch.tensor(self.journal.read(key).tokens)
+    def skipping(self, which: Callable[[dict[str, Any]], bool] = bool) -> Mask:
+        """For each request of the index, whether it was skipped."""
+        return self.index.having(as_keys(key for key, why in self.skipped.items() if which(why)))
+
+    def usable(self) -> Mask:
+        """For each request of the index, whether it can be trained on."""
+        return (self.holdings.captured | (self.holdings.answered & self.streams)) & ~self.skipping()
+
+    def tokens(self, key: str, start: int = 0) -> Tensor:
+        """A sample's ids, from `start` on."""
+        samples = self.store if key in self.store else self.journal
+        return torch.from_numpy(samples.tree.tokens(samples.record(key), start)).long()
 
     def has_layers(self, aux_layers: tuple[int, ...]) -> bool:
         return self.store.fingerprint.get("head.aux_layers") == list(aux_layers)

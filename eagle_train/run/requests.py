@@ -5,11 +5,15 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
+from eagle_train.files import digest
 from eagle_train.recipe.options import Locations, listed
 from eagle_train.records import Request
 from eagle_train.run.attempt import Run
-from eagle_train.run.folder import IndexedRequest
+from eagle_train.run.folder import READING
+from eagle_train.run.index import Index, IndexedRequest
+from eagle_train.store.keys import Mask
 from eagle_train.traffic import Traffic, open_traffic
+from eagle_train.traffic.stamp import stamp_of
 
 
 class Requests(ExitStack):
@@ -18,6 +22,19 @@ class Requests(ExitStack):
     def __init__(self, run: Run, traffic: Locations, replay: Locations) -> None:
         super().__init__()
         self.run, self.paths = run, [part for part in (listed(traffic), listed(replay)) if part]
+
+    @cached_property
+    def stamp(self) -> str | None:
+        """Of the files and all else that decides the index. It is taken before they are read."""
+        run, files = self.run, list(map(stamp_of, self.paths))
+        settings = run.recipe.flat("traffic", "generate"), run.target.sampling.given(), run.as_sent, READING
+        return digest([files, settings, sorted(run.forgotten)]) if files and None not in files else None
+
+    @cached_property
+    def _unchanged(self) -> dict[str, Any] | None:
+        """What the run recorded, if reading the logs again would give its index again."""
+        known = self.run.traffic
+        return known if self.stamp and known and known["stamp"] == self.stamp else None
 
     @cached_property
     def sources(self) -> list[Traffic]:
@@ -29,6 +46,8 @@ class Requests(ExitStack):
 
     @property
     def summary(self) -> dict[str, Any] | None:
+        if self._unchanged:
+            return self._unchanged["summary"]
         return self.sources[0].summary if self.sources else None
 
     def _tagged(self) -> Iterator[tuple[Request, bool]]:
@@ -42,13 +61,18 @@ class Requests(ExitStack):
     def __iter__(self) -> Iterator[Request]:
         return (request for request, _ in self._tagged())
 
-    def among(self, keys: set[str]) -> Iterator[Request]:
-        return (request for request in self if request.key in keys)
+    def among(self, index: Index, rows: Mask) -> Iterator[Request]:
+        """The logs are left unread if no row is wanted."""
+        for request in self if rows.any() else ():
+            if (at := index.place(request.key)) is not None and rows[at]:
+                yield request
 
-    def index(self) -> list[IndexedRequest]:
+    def index(self) -> Index:
         run = self.run
-        if run.source and not self.sources:
-            return [request for request in run.source.index if request.key not in run.forgotten]
-        return [
+        if run.source and not self.paths:
+            return run.source.index.only(~run.source.index.having(run.forgotten_keys))
+        if self._unchanged:
+            return run.index
+        return Index.of(
             IndexedRequest.of(request, run.recipe, run.target, replay) for request, replay in self._tagged()
-        ]
+        )

@@ -1,7 +1,7 @@
 """How requests are sampled: the mix of temperatures, and where a run's own defaults are not the server's."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
 from eagle_train.progress import log
@@ -26,12 +26,13 @@ def sampled_target(recipe: Recipe, target: TargetSpec, run: StoredRun | None = N
     return replace(target, sampling=as_served(recipe, target))
 
 
-def mix(temperatures: Iterable[float | None]) -> dict[str, int]:
-    counts = Counter(float(temperature) for temperature in temperatures if temperature is not None)
+def mix(temperatures: Iterable[float | None] | Mapping[float | None, int]) -> dict[str, int]:
+    """They are given one by one, or counted."""
+    counts = {float(each): count for each, count in Counter(temperatures).items() if each is not None}
     return {str(temperature): count for temperature, count in sorted(counts.items())}
 
 
-def announce(temperatures: Iterable[float | None]) -> None:
+def announce(temperatures: Iterable[float | None] | Mapping[float | None, int]) -> None:
     if counts := mix(temperatures):
         parts = (f"{count:,} at temperature {temperature}" for temperature, count in counts.items())
         log.info("Requests to sample: %s.", ", ".join(parts))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eagle_train.recipe.model import TrainSettings
@@ -13,28 +14,26 @@ from eagle_train.training.examples import Example, Examples
 from eagle_train.training.schedule import epoch_tokens
 
 
-def _examples(run: StoredRun, split: Split, replays: tuple[bool, ...]) -> tuple[Examples, np.ndarray]:
+def _rows(run: StoredRun, split: Split, replay: bool) -> NDArray[np.intp]:
     """A reply of one token has nothing to draft."""
-    numbers: dict[str, int] = {}
-    rows = [
-        (
-            bytes.fromhex(each.key),
-            numbers.setdefault(each.conversation, len(numbers)),
-            sizes[0],
-            sizes[1] - 1,
-            each.weight,
-            replay,
-        )
-        for replay in replays
-        for each in run.index
-        if (each.split, each.replay) == (split, replay) and (sizes := run.sizes(each.key)) and sizes[1] > 1
-    ]
-    table = np.array(rows, "V16,i4,i4,i4,f8,?")
-    return Examples(*(table[f"f{at}"].copy() for at in range(5))), table["f5"]
+    chosen = run.index.column(lambda kind: (kind.split, kind.replay) == (split, replay))
+    return np.flatnonzero(chosen & run.usable() & (run.holdings.reply_tokens > 1))
+
+
+def _examples(run: StoredRun, rows: NDArray[np.intp]) -> Examples:
+    index, held = run.index, run.holdings
+    weight = index.column(lambda kind: kind.weight, np.float64)[rows]
+    return Examples(
+        index.keys[rows],
+        index.conversation[rows],
+        held.prompt_tokens[rows],
+        held.reply_tokens[rows] - 1,
+        weight,
+    )
 
 
 def examples(run: StoredRun, split: Split, *, replay: bool = False) -> Examples:
-    return _examples(run, split, (replay,))[0]
+    return _examples(run, _rows(run, split, replay))
 
 
 def keys(run: StoredRun, split: Split, *, replay: bool = False) -> list[str]:
@@ -43,9 +42,10 @@ def keys(run: StoredRun, split: Split, *, replay: bool = False) -> list[str]:
 
 def training_examples(run: StoredRun, settings: TrainSettings) -> Examples:
     """Replay is thinned to its ratio, with another sample of it in each epoch."""
-    both, replay = _examples(run, "train", (False, True))
-    own_tokens, replay_tokens = epoch_tokens(both[~replay]), epoch_tokens(both[replay])
-    both.weight[replay] *= min(1.0, settings.replay_ratio * own_tokens / max(replay_tokens, 1))
+    own = _rows(run, "train", False)
+    both = _examples(run, np.concatenate([own, _rows(run, "train", True)]))
+    own_tokens, replay_tokens = epoch_tokens(both[: len(own)]), epoch_tokens(both[len(own) :])
+    both.weight[len(own) :] *= min(1.0, settings.replay_ratio * own_tokens / max(replay_tokens, 1))
     return both
 
 
@@ -53,6 +53,6 @@ def token_counts(run: StoredRun, members: Iterable[Example]) -> Tensor:
     """[V] how often each token is one to draft."""
     counts = torch.zeros(run.target.vocab_size, dtype=torch.long)
     for example in members:
-        reply = run.tokens(example.key)[example.prompt_tokens + 1 :]
+        reply = run.tokens(example.key, example.prompt_tokens + 1)
         counts.index_add_(0, reply, torch.ones_like(reply))
     return counts

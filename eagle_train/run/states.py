@@ -45,21 +45,21 @@ class RunStates(ExitStack):
         layers = tuple(run.store.fingerprint["head.aux_layers"])
         absence: Absence = "tolerated" if "transformers" in (run.state.capture or "") else "awaited"
         teacher = self.enter_context(open_teacher(recipe, run.tensors, layers, run.folder, "states", absence))
-        entries = (run.journal.entries.get(each.key) for each in run.index if each.key not in run.store)
-        teacher.check_room(max(e.prompt_tokens + e.reply_tokens for e in entries if e))
+        held = run.holdings
+        teacher.check_room(int((held.prompt_tokens + held.reply_tokens)[~held.captured].max()))
         return teacher
 
     def start(self, keys: Sequence[str]) -> Callable[[], list[Features]]:
-        """Map what is stored now. The function that is returned captures the rest, in any thread."""
-        store = self.run.store
-        store.release()
-        stored = [store.read(key) for key in keys if key in store]
-        samples = {key: self.run.journal.read(key) for key in keys if key not in store}
-        if not samples:
-            return lambda: stored
-        teacher = self._teacher
+        """The function that is returned reads what is stored and captures the rest, in any thread."""
+        store, journal = self.run.store, self.run.journal
+        streamed = {key for key in keys if key not in store}
+        teacher = self._teacher if streamed else None
 
         def finish() -> list[Features]:
+            stored = [store.open(key) for key in keys if key not in streamed]
+            if teacher is None:
+                return stored
+            samples = {key: journal.read(key) for key in keys if key in streamed}
             with nullcontext() if teacher.thread_safe else self._alone:
                 made = self._capture(teacher, samples)
             return stored + [made[key] for key in keys if key in made]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,12 @@ from eagle_train.files import remove
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding
-from eagle_train.run.folder import READING, IndexedRequest, StoredRun
+from eagle_train.run.folder import READING, StoredRun
+from eagle_train.run.holdings import Holdings
+from eagle_train.run.index import Index
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import UNSET_IN_VERSION_1
+from eagle_train.store.keys import Keys, Mask, as_keys, positions
 from eagle_train.target.spec import STREAM_VARIABLE
 
 if TYPE_CHECKING:
@@ -35,19 +37,26 @@ class Stage(Enum):
 def finished(run: StoredRun, stage: Stage) -> bool:
     """By a later output, which appears whole or not at all. A stage that is not finished skips what it has done."""
     outputs = {Stage.DATA: ["report.json"], Stage.START: ["start.json", "head"], Stage.FIT: ["head"]}
-    return any((run.folder / name).exists() for name in outputs[stage])
+    if not any((run.folder / name).exists() for name in outputs[stage]):
+        return False
+    return stage != Stage.DATA or not (met_damage(run) or len(run.store.lost()))
+
+
+def met_damage(run: StoredRun) -> bool:
+    """Whether a reader, in any process, has met a damaged file since the run was last mended."""
+    return any(samples.tree.damage.names() for samples in (run.journal, run.store))
 
 
 # Which requests the run has, and which of them still need the target.
 
 
-def index_for(run: Run, traffic: list[IndexedRequest]) -> list[IndexedRequest]:
+def index_for(run: Run, traffic: Index) -> Index:
     """The requests that the run will have."""
-    if not run.training_began:
+    if not run.training_began or traffic is run.index:
         return traffic
-    temperatures = {request.key: request.temperature for request in traffic}
-    lacking = {request.source for request in run.index if request.key not in temperatures}
-    if lacking and run.state.reading < READING and lacking <= {request.source for request in traffic}:
+    places = positions(run.index.keys, traffic.keys)
+    lacking = run.index.count(lambda kind: kind.source, places < 0).keys()
+    if lacking and run.state.reading < READING and lacking <= traffic.count(lambda kind: kind.source).keys():
         log.warning(
             "An earlier release read some of this traffic differently, and the run keeps the requests that it has. "
             "To train on the traffic as it is read now, use a new --out with --from %s.",
@@ -59,16 +68,16 @@ def index_for(run: Run, traffic: list[IndexedRequest]) -> list[IndexedRequest]:
             f"{run.folder} was trained on requests that this traffic lacks",
             f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",
         )
-    if set(traffic) != set(run.index):
+    if len(traffic) != len(run.index) or traffic.only(places) != run.index:
         if finished(run, Stage.FIT):
             return traffic
         log.warning(
             "The traffic has grown. Training first finishes without the new requests; run again to add them."
         )
-    return [replace(request, temperature=temperatures[request.key]) for request in run.index]
+    return run.index.with_temperatures_of(traffic.only(places))
 
 
-def must_train_again(run: Run, index: list[IndexedRequest]) -> bool:
+def must_train_again(run: Run, index: Index) -> bool:
     return run.training_began and index != run.index
 
 
@@ -84,34 +93,41 @@ def set_training_aside(run: StoredRun) -> Path:
     return kept
 
 
-def _open_keys(run: Run) -> set[str]:
+def _open(run: Run) -> Mask:
     """A fault that may have passed is tried again. Not once training has begun, or the steps would change."""
     retry = (run.recipe.server.urls or run.recipe.server.launch) and not run.training_began
-    closed = {key for key, why in run.skipped.items() if why["permanent"] or not retry}
-    return {request.key for request in run.index} - closed
+    return ~run.skipping(lambda why: why["permanent"] or not retry)
 
 
-def unanswered(run: Run) -> set[str]:
-    return {key for key in _open_keys(run) if key not in run.journal and key not in run.store}
+def unanswered(run: Run) -> Mask:
+    return _open(run) & ~run.holdings.answered & ~run.holdings.captured
 
 
-def uncaptured(run: Run) -> list[str]:
+def capturable(run: Run) -> Mask:
+    return _open(run) & run.holdings.answered
+
+
+def uncaptured(run: Run) -> Keys:
     if run.store.full or (run.streams and run.training_began):
-        return []
-    keys = {key for key in _open_keys(run) if key in run.journal and key not in run.store}
-    return [key for key in held_out_first(run) if key in keys]
+        return as_keys(())
+    return held_out_first(run, capturable(run) & ~run.holdings.captured)
 
 
-def held_out_first(run: Run) -> list[str]:
+def held_out_first(run: Run, rows: Mask | slice = slice(None)) -> Keys:
     """The order in which a capped store is filled: held-out states are read the most often."""
-    return [request.key for request in sorted(run.index, key=lambda request: request.split == "train")]
+    trained = run.index.column(lambda kind: kind.split == "train")[rows]
+    return run.index.keys[rows][trained.argsort(kind="stable")]
 
 
-def stored(run: Run) -> set[str]:
-    """The requests that need no more disk."""
-    borrowed = run.source.store.records if run.source and states_suit(run, run.source) else ()
-    streamed = run.journal.entries if run.streams and run.training_began else ()
-    return {*run.store.records, *run.skipped, *borrowed, *streamed}
+def unstored(run: Run, index: Index) -> Mask:
+    """The requests that need more disk."""
+    held = run.holdings if index is run.index else Holdings.of(index.keys, run.journal, run.store)
+    stored = held.captured | index.having(as_keys(run.skipped))
+    if run.streams and run.training_began:
+        stored |= held.answered
+    if run.source and states_suit(run, run.source):
+        stored |= run.source.store.has(index.keys)
+    return ~stored
 
 
 # Under which settings stored work stays valid.
@@ -165,7 +181,7 @@ def check_settings(run: Run) -> None:
         _check(run, recorded["replies"], now["replies"], "Use that value, or a new --out.")
     if len(run.store):
         _check(run, run.store.fingerprint, now["features"], f"{reuse} replies.")
-    if len(run.store) and run.store.size() > run.recipe.store.half_cap:
+    if len(run.store) and run.store.shard_bytes() > run.recipe.store.half_cap:
         raise InputError(
             f"{run.folder} holds {run.store.size() / 1e9:,.3g} GB of states, over half of store.max_gb",
             f"Raise it, or delete {run.store.folder} and keep the replies.",

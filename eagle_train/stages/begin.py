@@ -8,7 +8,8 @@ from eagle_train.engines.vllm_versions import vllm_findings
 from eagle_train.progress import log
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
-from eagle_train.run.folder import READING, IndexedRequest, StoredRun
+from eagle_train.run.folder import READING, StoredRun
+from eagle_train.run.index import Index
 from eagle_train.run.requests import Requests
 from eagle_train.run.sampling import announce, sampling_findings
 from eagle_train.run.status import Stage
@@ -17,19 +18,21 @@ from eagle_train.target.tensors import read_tensors
 
 
 def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None:
-    """Leaves `run.json`, `index.json` and `target/`. Nothing is written before the last refusal."""
+    """Leaves `run.json`, the index and `target/`. Nothing is written before the last refusal."""
     status.check_settings(run)
-    index = status.index_for(run, requests.index())
+    index = status.index_for(run, traffic := requests.index())
     if index != run.index or not status.finished(run, Stage.FIT):
-        wanted = {request.key for request in index} - status.stored(run)
-        _brief(run, index, asks=bool(wanted), training=training)
-        refuse_what_cannot_fit(run, requests.among(wanted), states=states, training=training)
+        wanted = status.unstored(run, index)
+        _brief(run, index, asks=bool(wanted.any()), training=training)
+        refuse_what_cannot_fit(run, requests.among(index, wanted), states=states, training=training)
+    stamped = requests.stamp and index == traffic
+    run.traffic = {"stamp": requests.stamp, "summary": requests.summary} if stamped else None
     _record(run, index)
     if run.source:
         _borrow(run, run.source)
 
 
-def _brief(run: Run, index: list[IndexedRequest], *, asks: bool, training: bool) -> None:
+def _brief(run: Run, index: Index, *, asks: bool, training: bool) -> None:
     """`asks` is whether the target has work to do."""
     recipe, target, vllm, spec = run.recipe, run.target, run.vllm, run.spec
     if asks:
@@ -44,7 +47,7 @@ def _brief(run: Run, index: list[IndexedRequest], *, asks: bool, training: bool)
         log.info(
             "The head needs vLLM 0.%d or later. For an older one, set server.vllm_version.", max(releases)
         )
-    announce(request.temperature for request in index)
+    announce(index.count(lambda kind: kind.temperature))
     launches = asks and recipe.server.launch and not recipe.server.urls
     findings = vllm_findings(spec, target, vllm)
     findings += command_findings(recipe, target, spec, vllm=vllm, extraction=launches)
@@ -53,7 +56,7 @@ def _brief(run: Run, index: list[IndexedRequest], *, asks: bool, training: bool)
         log.warning("%s", f"{finding.message}{outcome} {finding.fix}".strip())
 
 
-def _record(run: Run, index: list[IndexedRequest]) -> None:
+def _record(run: Run, index: Index) -> None:
     recipe, source, origin = run.recipe, run.source, None
     if not run.copied_target(recipe):
         origin = source if source and source.copied_target(recipe) else read_tensors(run.target)
@@ -73,17 +76,15 @@ def _record(run: Run, index: list[IndexedRequest]) -> None:
     if origin:
         run.keep_target(origin)
     run.state.stages = status.fingerprints(run)
-    run.save()
+    run.upgrade()
     run.store.begin(run.state.stages["features"], recipe.store.half_cap)
 
 
 def _borrow(run: Run, source: StoredRun) -> None:
-    keys = [request.key for request in run.index]
     run.state.prompt_check = run.state.prompt_check or source.state.prompt_check
-    for key in keys:
-        if key in source.journal and key not in run.journal:
-            run.journal.add(source.journal.read(key))
-        if key in source.skipped and not run.training_began and key not in run.store:
+    run.journal.borrow(source.journal, run.index.keys)
+    for key in source.skipped:
+        if not run.training_began and run.index.place(key) is not None and key not in run.store:
             # Without --server, the target is left alone even for faults that may have passed.
             settled = {} if run.recipe.server.urls else {"permanent": True}
             run.skipped.setdefault(key, source.skipped[key] | settled)
@@ -92,10 +93,10 @@ def _borrow(run: Run, source: StoredRun) -> None:
             "%s has no states that suit this run's aux layers, type and server, so only its replies are reused.",
             source.folder,
         )
-    elif any(key in source.store and key not in run.store for key in keys):
+    elif (source.store.has(run.index.keys) & ~run.holdings.captured).any():
         run.store.borrow(source.store, status.held_out_first(run))
         if run.state.capture is None:
             run.state.capture, run.state.unchecked = source.state.capture, source.state.unchecked
-    if returned := run.forgotten & set(run.store.records):
-        run.store.remove(returned)
+    if run.forgotten and run.store.has(run.forgotten_keys).any():
+        run.store.remove(run.forgotten_keys)
     run.save()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from eagle_train.errors import EagleTrainError, InputError
@@ -14,6 +14,8 @@ from eagle_train.run import status
 from eagle_train.run.attempt import Run
 from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.requests import Requests
+from eagle_train.store.keys import Mask, as_keys, as_text, positions
+from eagle_train.store.table import CUT, UNCONSTRAINED
 from eagle_train.target.spec import target_of
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.choose import open_teacher
@@ -24,14 +26,16 @@ PREFLIGHT_REQUESTS = 32
 
 
 def make_data(run: Run, requests: Requests, *, states: bool) -> None:
-    """Leaves `replies.jsonl` and, with `states`, `features/`. One teacher makes both, in one pass where it can."""
+    """Leaves `replies/` and, with `states`, `features/`. One teacher makes both, in one pass where it can."""
+    run.journal.tree.mend()
+    run.store.mend(run.index.keys[status.capturable(run)])
     unanswered, skips = status.unanswered(run), []
-    if not requests.sources:
-        if unasked := unanswered - set(run.skipped):
-            cause = f"The run in --from has no reply yet to {len(unasked):,} requests"
+    if not requests.paths:
+        if unasked := int((unanswered & ~run.skipping()).sum()):
+            cause = f"The run in --from has no reply yet to {unasked:,} requests"
             raise InputError(cause, "Finish it, or give its --traffic too.")
-        unanswered = set()
-    if unanswered or (states and status.uncaptured(run)):
+        unanswered[:] = False
+    if unanswered.any() or (states and len(run.store.lost()) + len(status.uncaptured(run))):
         skips = _ask(run, requests, unanswered, states)
         release_memory()
         if unconstrained := data_summary(run)["unconstrained"]:
@@ -40,30 +44,36 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
                 "Those need a --server, with a tool parser for tool_choice.",
                 unconstrained,
             )
-    run.store.merge()
+    run.journal.tree.sync()
+    run.store.sync()
     _record_skips(run, skips, states)
 
 
-def _ask(run: Run, requests: Requests, unanswered: set[str], states: bool) -> list[Skip]:
+def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[Skip]:
     if target_of(run.recipe) != run.target:
         cause = f"The config of {run.target.repository} has changed since this run began"
         raise InputError(cause, "Use a new --out.")
-    needs: Needs = "replies" if not states else "both" if unanswered else "states"
+    count = int(unanswered.sum())
+    needs: Needs = "replies" if not states else "both" if count else "states"
     with open_teacher(run.recipe, run.tensors, run.spec.aux_layers, run.folder, needs) as teacher:
-        if unanswered:
+        if count:
             teacher.check_context(islice(requests, 0, None, -(-len(run.index) // PREFLIGHT_REQUESTS)))
             _check_prompts(run, requests, teacher)
         run.state.capture, run.state.unchecked = teacher.mode, teacher.unchecked
         run.save()
         # Under a cap the held-out requests go first, so that their states are the ones kept.
-        held_out = {request.key for request in run.index if request.split != "train" and run.streams}
-        parts = filter(None, (unanswered & held_out, unanswered - held_out))
-        answers = (answer for part in parts for answer in teacher.generate(requests.among(part)))
-        skips = _keep(run, answers, "Regenerating", len(unanswered), Sample) if unanswered else []
-        failed = {skip.key for skip in skips}
-        if states and (keys := [key for key in status.uncaptured(run) if key not in failed]):
-            samples = takewhile(lambda _: not run.store.full, map(run.journal.read, keys))
-            skips += _keep(run, teacher.capture(samples), "Capturing", len(keys), Features)
+        held_out = run.index.column(lambda kind: kind.split != "train" and run.streams)
+        parts = (part for part in (unanswered & held_out, unanswered & ~held_out) if part.any())
+        answers = (answer for part in parts for answer in teacher.generate(requests.among(run.index, part)))
+        skips = _keep(run, answers, "Regenerating", count, Sample) if count else []
+        if states:
+            lost, keys = run.store.lost(), status.uncaptured(run)
+            keys = keys[positions(keys, as_keys(skip.key for skip in skips)) < 0]
+            if count := len(lost) + len(keys):
+                asked = chain(as_text(lost), takewhile(lambda _: not run.store.full, as_text(keys)))
+                skips += _keep(
+                    run, teacher.capture(map(run.journal.read, asked)), "Capturing", count, Features
+                )
     return skips
 
 
@@ -86,9 +96,11 @@ def _check_prompts(run: Run, requests: Requests, teacher: Teacher) -> None:
 def _keep(
     run: Run, results: Iterator[Sample | Features | Skip], label: str, count: int, awaited: type
 ) -> list[Skip]:
-    # One odd conversation is one fault, and a request that was skipped before is no news.
-    blame = {request.key: request.conversation for request in run.index if request.key not in run.skipped}
-    skips, watched = [], watch_faults(results, awaited, blame.get)
+    def blame(key: str) -> str | None:
+        """One odd conversation is one fault, and a request that was skipped before is no news."""
+        return None if key in run.skipped else run.index.find(key).conversation
+
+    skips, watched = [], watch_faults(results, awaited, blame)
     with track(label, len(run.index), "requests", len(run.index) - count) as advance, closing(watched):
         for result in watched:
             if isinstance(result, Sample):
@@ -125,20 +137,19 @@ def _record_skips(run: Run, skips: list[Skip], states: bool) -> None:
 
 
 def data_summary(run: Run) -> dict[str, Any]:
-    keys = [request.key for request in run.index]
-    entries = [run.journal.entries[key] for key in keys if key in run.journal]
+    held, skipped = run.holdings, as_text(run.index.keys[run.skipping()])
     return {
-        "requests": dict(Counter(request.split for request in run.index)),
-        "replies": len(entries),
-        "prompt_tokens": sum(entry.prompt_tokens for entry in entries),
-        "reply_tokens": sum(entry.reply_tokens for entry in entries),
-        "replies_cut": sum(entry.cut for entry in entries),
-        "unconstrained": sum(entry.unconstrained for entry in entries),
+        "requests": run.index.count(lambda kind: kind.split),
+        "replies": int(held.answered.sum()),
+        "prompt_tokens": int(held.prompt_tokens[held.answered].sum()),
+        "reply_tokens": int(held.reply_tokens[held.answered].sum()),
+        "replies_cut": int((held.flags & CUT > 0).sum()),
+        "unconstrained": int((held.flags & UNCONSTRAINED > 0).sum()),
         "prompt_check": run.state.prompt_check,
-        "skipped": dict(Counter(run.skipped[key]["reason"] for key in keys if key in run.skipped)),
+        "skipped": dict(Counter(run.skipped[key]["reason"] for key in skipped)),
         "capture": run.state.capture,
         "unchecked": run.state.unchecked or None,
-        "captured": sum(key in run.store for key in keys),
-        "streamed": sum(key not in run.store and bool(run.sizes(key)) for key in keys),
+        "captured": int(held.captured.sum()),
+        "streamed": int((run.usable() & ~held.captured).sum()),
         "stored_bytes": run.store.size(),
     }

@@ -7,9 +7,10 @@ from eagle_train.drafts.folder import read_head
 from eagle_train.errors import EagleTrainError
 from eagle_train.files import read_versioned, write_json
 from eagle_train.run.attempt import Run
-from eagle_train.run.folder import RUN_VERSION
 from eagle_train.training.checkpoints import Checkpoints
 from eagle_train.training.tracking import read_metrics
+
+OUTCOME_VERSION = 1
 
 
 def export(run: Run, steps: int) -> None:
@@ -31,13 +32,13 @@ def export(run: Run, steps: int) -> None:
         else:
             trained = {name: value.to(head.dtype) for name, value in best.weights.items()}
             head = replace(head, weights=head.weights | trained)
-    write_json(run.folder / "outcome.json", {"version": RUN_VERSION, **outcome})
+    write_json(run.folder / "outcome.json", {"version": OUTCOME_VERSION, **outcome})
     head.write(run.folder / "head")
 
 
 def training_summary(run: Run) -> dict[str, Any]:
     folder = run.folder
-    outcome = read_versioned(folder / "outcome.json", RUN_VERSION)
+    outcome = read_versioned(folder / "outcome.json", OUTCOME_VERSION)
     del outcome["version"]
     key = "validation_acceptance_length"
     curve = [

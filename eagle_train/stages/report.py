@@ -78,9 +78,8 @@ def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any],
     }
     if splits.keys(run, "test", replay=True):
         result["replay_acceptance_length"] = acceptance_length(run, head, "test", replay=True)
-    requests = {request.key: request for request in run.index}
     replies = [
-        ScoredReply(scored, run.tokens(scored.key).tolist(), requests[scored.key]) for scored in scores
+        ScoredReply(scored, run.tokens(scored.key).tolist(), run.index.find(scored.key)) for scored in scores
     ]
     return result | appraise(replies, k, head.config.spec, run.target, run.start()["old_rounds"]), replies
 
@@ -93,10 +92,10 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
     spec = read_head_config(head, target).spec
 
     def judge(result: dict[str, Any]) -> dict[str, Any]:
-        answered = (each for each in run.index if each.key in run.journal and each.key not in run.skipped)
+        answered = run.index.count(lambda kind: kind.temperature, run.holdings.answered & ~run.skipping())
         own = [finding for finding in result["findings"] if finding["code"] in MEASURED]
         own += map(asdict, status.state_findings(run) + prompt_findings(run.state.prompt_check))
-        result = result | {"findings": own, "sampling": mix(each.temperature for each in answered)}
+        result = result | {"findings": own, "sampling": mix(answered)}
         return judged(result, head, recipe, target, spec, run.vllm)
 
     stored = read_versioned(path, REPORT_VERSION) if path.exists() else None

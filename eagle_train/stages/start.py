@@ -31,7 +31,7 @@ ROWS_AN_INPUT = 8
 
 
 def _spread(run: Run, members: Examples) -> Iterator[Features]:
-    stride = max(1, sum(member.supervised for member in members) // (ROWS_AN_INPUT * run.spec.aux_width))
+    stride = max(1, int(members.supervised.sum()) // (ROWS_AN_INPUT * run.spec.aux_width))
     keys = [member.key for member in members[::stride]]
     log.info("Fitting the start on %d samples.", len(keys))
     with RunStates(run) as states:
@@ -97,7 +97,7 @@ def _continued(run: Run, init: str, counts: Tensor) -> tuple[StoredHead, dict[st
 def start(run: Run) -> None:
     """Leaves `start/`, then `start.json`. From then on the training settings and data are fixed."""
     for split in ("train", "validation", "test"):
-        if not splits.keys(run, split):
+        if not len(splits.examples(run, split)):
             cause = f"The {split} split has no reply of two tokens or more"
             raise InputError(cause, "Give more traffic, or raise --max-tokens.")
     init, members = run.recipe.head.init, splits.training_examples(run, run.recipe.train)
@@ -110,7 +110,7 @@ def start(run: Run) -> None:
     if not init or hyper.epochs:
         head = head.changed(target_digest=run.tensors.digest)
     if not init or (hyper.epochs and head.config.trained_context):
-        longest = max(member.prompt_tokens + member.supervised + 1 for member in members)
+        longest = int((members.prompt_tokens + members.supervised).max()) + 1
         head = head.changed(trained_context=max(longest, head.config.trained_context or 0))
     head.write(run.folder / "start")
     write_json(

@@ -1,234 +1,206 @@
 """The feature store: the target's states, once for each distinct prefix.
 
-A finished sample is written at once as a small file, so a kill loses nothing. Small files are merged into
-shards as they add up.
+A finished sample is appended to a shard and then recorded, so a kill loses nothing.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from eagle_train.files import digest, link_or_copy, read_versioned, write_json
+from eagle_train.files import atomic, link_or_copy, read_versioned, write_json
 from eagle_train.progress import log
-from eagle_train.records import Features, Rows, common_prefix
+from eagle_train.records import Features
+from eagle_train.store import version_1
+from eagle_train.store.damage import Damaged
 from eagle_train.store.eight_bit import EightBitRows, to_eight_bits
-from eagle_train.store.prefixes import PrefixTree
-from eagle_train.store.shards import DAMAGE, Record, Shards, StoredSample, write_shard
+from eagle_train.store.keys import Keys, Mask, as_text, positions
+from eagle_train.store.samples import Samples
+from eagle_train.store.shards import Shards
+from eagle_train.store.states import as_notes, aux_tensors, teacher_tensors
+from eagle_train.store.table import LOST, PREFIX, SAMPLE, Record
+from eagle_train.store.tree import TokenTree
+from eagle_train.store.upkeep import Upkeep
 
-STORE_VERSION = 1
-SHARD_BYTES = 128 << 20
-HEADER_BYTES = 2048
-"""More than one sample's share of a file's header."""
+STORE_VERSION = 2
+RECORD_BYTES = 1024
+"""More than a sample's record and notes take, apart from its checksums."""
 
 
-class FeatureStore:
+class FeatureStore(Samples):
+    """Opening one changes nothing. `begin` makes it ready to be added to, and `upgrade` to be removed from."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.records: dict[str, Record] = {}
-        self._paths: dict[str, Path] = {}
-        self._prefixes = PrefixTree()
-        self._shards = Shards()
-        self._loose: dict[Path, int] = {}
-        """The small files, and their sizes."""
+        self.folder, self._most_bytes = folder, math.inf
         self._room = math.inf
         """Bytes left under the cap."""
         self.full = False
-        self.fingerprint: dict[str, Any] = {}
-        if (folder / "manifest.json").exists():
-            self.fingerprint = read_versioned(folder / "manifest.json", STORE_VERSION)["fingerprint"]
-            self._scan()
+        self._open()
+
+    def _open(self) -> None:
+        path = self.folder / "manifest.json"
+        manifest = read_versioned(path, STORE_VERSION) if path.exists() else {}
+        self.fingerprint: dict[str, Any] = manifest.get("fingerprint", {})
+        self.tree = TokenTree(self.folder, nameless=manifest.get("version") == 1)
+        names = version_1.list_states(self.tree) if self.tree.nameless else manifest.get("old_names", [])
+        self._shards = Shards(self.folder, self.tree.damage, names)
+        self._states = Upkeep(self.tree, self._shards)
+
+    def _write_manifest(self, folder: Path, **more: Any) -> None:
+        write_json(
+            folder / "manifest.json", {"version": STORE_VERSION, "fingerprint": self.fingerprint, **more}
+        )
+
+    def upgrade(self) -> None:
+        """Files of version 1 are read once for their checksums, and renamed. A kill at any point is resumed."""
+        if self.tree.nameless:
+            tree = TokenTree(self.folder)
+            self._write_manifest(self.folder, old_names=version_1.list_states(tree))
+            self._open()
+        if self._shards.old_names:
+            self._shards.take_new_names()
+            self._write_manifest(self.folder)
+            self._open()
+            self._states.erase()
 
     def begin(self, fingerprint: Mapping[str, Any], most_bytes: float = math.inf) -> None:
         """Record what makes the states. The caller has checked it against any that are here."""
+        self.upgrade()
+        self.tidy()
         self.folder.mkdir(exist_ok=True)
-        self.fingerprint = dict(fingerprint)
-        write_json(self.folder / "manifest.json", {"version": STORE_VERSION, "fingerprint": self.fingerprint})
-        self._room = most_bytes - self.size()
+        self.fingerprint, self._most_bytes = dict(fingerprint), most_bytes
+        self._write_manifest(self.folder)
+        self._count_room()
 
-    def _scan(self) -> None:
-        self.records, self._paths, self._loose, self._prefixes = {}, {}, {}, PrefixTree()
-        children = defaultdict(list)
-        for path in sorted(self.folder.glob("[!.]*.safetensors"), reverse=True):
-            try:
-                records = self._shards.records(path)
-            except (OSError, *DAMAGE):
-                log.warning("%s is damaged. Its states are captured again if they are needed.", path)
-                continue
-            if path.name.startswith("loose"):
-                self._loose[path] = path.stat().st_size
-            for record in records:
-                children[record.parent].append((record, path))
-        # Parents first, so that a sample whose prefix is lost counts as missing.
-        ready = children.pop(None, [])
-        for record, path in ready:
-            if record.key not in self.records:
-                self._note(record, path)
-                ready += children.pop(record.content, [])
+    def tidy(self) -> None:
+        self._states.tidy()
 
-    def _note(self, record: Record, path: Path) -> None:
-        self.records[record.key], self._paths[record.key] = record, path
-        self._prefixes.add(record)
+    def _count_room(self) -> None:
+        self._room, self.full = self._most_bytes - self.size(), False
 
-    def __contains__(self, key: str) -> bool:
-        return key in self.records
-
-    def __len__(self) -> int:
-        return len(self.records)
+    def shard_bytes(self) -> int:
+        return int(self._states.shard_ends().sum())
 
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-
-    def _tensor(self, record: Record, name: str) -> Tensor:
-        return self._shards.tensor(self._paths[record.key], record, name)
-
-    def tokens(self, key: str) -> Tensor:
-        return self._tensor(self.records[key], "tokens").long()
-
-    def _aux(self, record: Record, rows: int) -> Rows:
-        values = self._tensor(record, "aux")[:rows]
-        scaled = "aux_scale" in record.fields
-        return EightBitRows(values, self._tensor(record, "aux_scale")[:rows]) if scaled else values
+        return self.shard_bytes() + self.tree.size()
 
     def rounded(self, aux: Tensor) -> Tensor | EightBitRows:
         """Aux states as this store keeps them."""
         return to_eight_bits(aux) if self.fingerprint.get("store.dtype") == "int8" else aux.bfloat16()
 
+    def open(self, key: str) -> Features:
+        """Its aux states are read, and checked, only when they are sliced. Any thread may do this."""
+        return self._states.features(self.record(key))
+
     def read(self, key: str) -> Features:
-        """The states are views of the mapped files: they cost nothing until they are used."""
-        record = self.records[key]
-        pieces, stop = [], record.length - 1
-        for owner in self._prefixes.lineage(record):
-            if owner.shared < stop:
-                pieces.append(self._aux(owner, stop - owner.shared))
-                stop = owner.shared
-        teacher = {
-            name: self._tensor(record, name)
-            for name in record.fields
-            if name not in ("tokens", "aux", "aux_scale")
-        }
-        teacher["top_ids"] = teacher["top_ids"].long()
-        return Features(key, self.tokens(key), record.prompt_length, tuple(reversed(pieces)), **teacher)
+        features = self.open(key)
+        return replace(features, aux=tuple(piece[:] for piece in features.aux))
 
-    def release(self) -> None:
-        """Unmap the files, once what was read from them is gone, so that their pages stop counting as ours."""
-        self._shards.close()
+    def _tensors(self, features: Features, start: int, stop: int, *, teacher: bool) -> dict[str, Tensor]:
+        aux = aux_tensors(self.rounded(torch.cat(features.aux_rows(start, stop))))
+        return aux | (teacher_tensors(features) if teacher else {})
 
-    def _longest_prefix(self, fed: Tensor) -> tuple[str | None, int]:
-        """The content of the sample that shares the most leading tokens with `fed`, and how many."""
-        parent, shared = None, 0
-        while shared < len(fed) and (child := self._prefixes.child(parent, shared, int(fed[shared]))):
-            parent, shared = child.content, common_prefix(fed, self.tokens(child.key)[:-1])
-        return parent, shared
-
-    def _encode(self, features: Features) -> StoredSample:
-        fed = features.tokens[:-1]
-        parent, shared = self._longest_prefix(fed)
-        aux = self.rounded(torch.cat(features.aux_rows(shared, len(fed))))
-        tensors = {
-            "tokens": features.tokens.int(),
-            **({"aux": aux} if isinstance(aux, Tensor) else {"aux": aux.values, "aux_scale": aux.scales}),
-            "top_ids": features.top_ids.int(),
-            "top_logprobs": features.top_logprobs.float(),
-        }
-        if features.final is not None and features.log_norm is not None:
-            tensors |= {"final": features.final.bfloat16(), "log_norm": features.log_norm.float()}
-        tokens = features.tokens.tolist()
-        record = Record(
-            key=features.key,
-            content=digest(tokens),
-            length=len(tokens),
-            prompt_length=features.prompt_length,
-            parent=parent,
-            shared=shared,
-            branch=tokens[shared],
-            fields=list(tensors),
-        )
-        return record, tensors
+    def _written(self, record: Record, tensors: dict[str, Tensor]) -> tuple[Record, bytes]:
+        if not self._shards.has_room(sum(tensor.nbytes for tensor in tensors.values())):
+            self._shards.close()
+            self.tree.sync()
+        notes = as_notes(self._shards.append(tensors))
+        return record._replace(
+            shard=self._shards.last, end=self._shards.end, flags=record.flags & ~LOST
+        ), notes
 
     def add(self, features: Features) -> None:
-        """From the first sample that does not fit under the cap, the store is `full` and takes no more."""
+        """From the first sample that does not fit under the cap, the store is `full`, and takes only lost states."""
+        tokens = features.tokens.numpy().astype(np.int32)
+        if record := self.tree.table.find(features.key):
+            if np.array_equal(tokens, self.tree.tokens(record)):
+                self._refill(record, features)
+                return
+            self._remove(np.arange(self.tree.table.places) == record.place)
         if self.full:
             return
-        record, tensors = self._encode(features)
-        size = HEADER_BYTES + sum(tensor.nbytes for tensor in tensors.values())
-        if size > self._room:
+        way, shared = self.tree.locate(tokens)
+        tensors = self._tensors(features, shared, len(tokens) - 1, teacher=True)
+        size, before = sum(tensor.nbytes for tensor in tensors.values()), self.tree.size()
+        if size + size // 10_000 + tokens[shared:].nbytes + RECORD_BYTES > self._room:
             self.full = True
             return
-        alone = size >= SHARD_BYTES // 4
-        path = write_shard(self.folder, "shard" if alone else "loose", [(record, tensors)], sync=alone)
-        self._note(record, path)
-        self._room -= (size := path.stat().st_size)
-        if not alone:
-            self._loose[path] = size
-        if sum(self._loose.values()) >= SHARD_BYTES:
-            self.merge()
+        record = Record(
+            bytes.fromhex(features.key), shared=shared, prompt_length=features.prompt_length, flags=SAMPLE
+        )
+        record, notes = self._written(record, tensors)
+        self.tree.add(record, tokens, way, notes)
+        self._room -= size + self.tree.size() - before
 
-    def merge(self) -> None:
-        """Gather the small files into one shard, if there is room for both at once."""
-        if sum(self._loose.values()) <= self._room:
-            self._rewrite(list(self._loose))
-            self._loose.clear()
+    def _refill(self, record: Record, features: Features) -> None:
+        """Lost states keep their place in the tree, so the samples that borrow from them are not captured again."""
+        for owner, count in self.tree.lineage(record):
+            whole = owner is record or (owner.flags & PREFIX and owner.shared + count == owner.length - 1)
+            if owner.flags & LOST and whole:
+                tensors = self._tensors(features, owner.shared, owner.length - 1, teacher=owner is record)
+                refilled, notes = self._written(owner, tensors)
+                self.tree.replace(refilled, self.tree.own(owner), notes)
 
-    def _rewrite(self, paths: list[Path]) -> None:
-        """Replace files by one that holds those of their samples that are still in use."""
-        samples = [
-            self._shards.sample(path, record)
-            for path in paths
-            for record in self._shards.records(path)
-            if self._paths.get(record.key) == path
-        ]
-        merged = write_shard(self.folder, "shard", samples, sync=True) if samples else None
-        for path in paths:
-            if path != merged:
-                self._shards.delete(path)
-        if merged:
-            self._paths |= {record.key: merged for record, _ in samples}
+    def sync(self) -> None:
+        self._shards.sync()
+        self.tree.sync()
 
-    def remove(self, keys: Collection[str]) -> None:
-        """Erase samples. Others that borrowed a prefix from them get their own copy of it first."""
-        cap = self._room + self.size()
-        self._room, self.full = math.inf, False
-        lost = {self.records[key].content for key in keys if key in self}
-        heirs = [
-            self.read(key)
-            for key, record in self.records.items()
-            if record.parent in lost and key not in keys
-        ]
-        stale = {*keys, *(heir.key for heir in heirs)}
-        for key in stale:
-            self._paths.pop(key, None)
-        self._prefixes.remove(stale)
-        for heir in heirs:
-            self.add(heir)
-        self._erase(stale)
-        self._scan()
-        self._room = cap - self.size()
+    def mend(self, wanted: Keys) -> None:
+        """Drop what is damaged. Afterwards all that is `lost` is among `wanted`, which can be captured again."""
+        self.tree.mend()
+        self._states.drop_damaged_shards()
+        if len(lost := self.lost()) and (positions(lost, wanted) < 0).any():
+            self.keep_only(wanted)
 
-    def _erase(self, stale: set[str]) -> None:
-        """Rewrite the files that hold old copies of these samples. Damaged files might, so they go too."""
-        for path in list(self.folder.glob("*.safetensors")):
-            try:
-                affected = any(record.key in stale for record in self._shards.records(path))
-            except DAMAGE:
-                self._shards.delete(path)
-                continue
-            if affected:
-                self._rewrite([path])
+    def lost(self) -> Keys:
+        """Samples that are here, and must be added again."""
+        return self._states.lost()
 
-    def borrow(self, other: "FeatureStore", keys: Iterable[str]) -> None:
-        """Take on another store's files by hard links, or where those would not suit, copy `keys`."""
+    def _remove(self, doomed: Mask) -> None:
+        self._states.remove(doomed)
+        self._count_room()
+
+    def remove(self, keys: Keys) -> None:
+        """Erase samples. A prefix that others borrow from them stays where it is."""
+        self._remove(self.among(keys))
+
+    def keep_only(self, keys: Keys) -> None:
+        self._remove(~self.among(keys))
+
+    def borrow(self, other: "FeatureStore", keys: Keys) -> None:
+        """Take on another store's shards by hard links, or where those would not suit, copy `keys`."""
         same_dtype = other.fingerprint.get("store.dtype") == self.fingerprint.get("store.dtype")
-        if self._room < math.inf or not same_dtype:
-            for key in keys:
-                if key in other and key not in self and not self.full:
-                    self.add(other.read(key))
+        same_disk = other.folder.stat().st_dev == self.folder.stat().st_dev
+        if same_dtype and same_disk and self._most_bytes == math.inf and not len(self):
+            self._link(other)
             return
-        for path in other.folder.glob("[!.]*.safetensors"):
-            if not (self.folder / path.name).exists():
-                link_or_copy(path, self.folder / path.name)
-        self._scan()
+        causes = set()
+        for key in as_text(keys[other.has(keys) & ~self.has(keys)]):
+            if self.full:
+                break
+            try:
+                self.add(other.open(key))
+            except Damaged as error:
+                causes.add(error.cause)
+        for cause in sorted(causes):
+            log.warning("%s, so its states are captured again.", cause)
+
+    def _link(self, other: "FeatureStore") -> None:
+        with atomic(self.folder, sync=False) as partial:
+            partial.mkdir()
+            self._write_manifest(partial, **({"version": 1} if other.tree.nameless else {}))
+            if not other.tree.nameless:
+                other.tree.copy_to(partial)
+            for number in range(1, len(other._states.shard_ends())):
+                if (path := other._shards.path(number)).exists():
+                    home = path if other.tree.nameless else other._shards.home(number)
+                    link = partial / home.relative_to(other.folder)
+                    link.parent.mkdir(exist_ok=True)
+                    link_or_copy(path, link)
+        self._open()
+        self.begin(self.fingerprint)

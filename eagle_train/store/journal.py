@@ -1,95 +1,77 @@
-"""The reply journal: one JSON line for each reply, appended as it arrives."""
+"""The reply journal: each reply as it arrives, without the prefix that an earlier one has."""
 
 import json
-import os
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from eagle_train.files import atomic, check_version
-from eagle_train.progress import log
+import numpy as np
+
+from eagle_train.files import atomic, read_versioned, write_json
 from eagle_train.records import Sample, TopLogprobs
+from eagle_train.store import version_1
+from eagle_train.store.keys import Keys, as_text
+from eagle_train.store.samples import Samples
+from eagle_train.store.table import CUT, SAMPLE, UNCONSTRAINED, Record
+from eagle_train.store.tree import TokenTree
 
-JOURNAL_VERSION = 1
-
-
-@dataclass(frozen=True)
-class IndexedReply:
-    """Where a reply's line starts in the journal, and its counts."""
-
-    offset: int
-    prompt_tokens: int
-    reply_tokens: int
-    cut: bool
-    unconstrained: bool
+JOURNAL_VERSION = 2
 
 
-def _indexed(offset: int, sample: Sample) -> IndexedReply:
-    return IndexedReply(offset, len(sample.prompt), len(sample.reply), sample.cut, sample.unconstrained)
+class Journal(Samples):
+    """One of version 1, which is a file beside `folder`, is read whole and left as it is until `upgrade`."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._old = folder, folder.with_suffix(".jsonl")
+        self.tree = TokenTree(folder, nameless=self._old.exists() and not folder.exists())
+        if self.tree.nameless:
+            for sample in version_1.replies(self._old):
+                self.add(sample)
+        elif folder.exists():
+            read_versioned(folder / "manifest.json", JOURNAL_VERSION)
 
-def _encode(sample: Sample) -> bytes:
-    row: dict[str, Any] = {"version": JOURNAL_VERSION, "key": sample.key}
-    row |= {"prompt": sample.prompt, "reply": sample.reply, "cut": sample.cut}
-    if sample.unconstrained:
-        row["unconstrained"] = True
-    if sample.top:
-        row |= {"top_ids": sample.top.ids, "top_logprobs": sample.top.logprobs}
-    return json.dumps(row, separators=(",", ":")).encode() + b"\n"
+    def _begin_as(self, tree: TokenTree) -> None:
+        with atomic(self.folder) as partial:
+            partial.mkdir()
+            write_json(partial / "manifest.json", {"version": JOURNAL_VERSION})
+            tree.copy_to(partial)
+        self.tree = TokenTree(self.folder)
 
-
-class Journal:
-    """Token ids stay on disk; only their place and counts are held."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.entries = self._index()
-
-    def _index(self) -> dict[str, IndexedReply]:
-        return {sample.key: _indexed(offset, sample) for offset, sample in self._scan()}
-
-    def _decode(self, line: bytes) -> Sample:
-        row = json.loads(line)
-        check_version(self.path, row["version"], JOURNAL_VERSION)
-        top = TopLogprobs(row["top_ids"], row["top_logprobs"]) if "top_ids" in row else None
-        return Sample(row["key"], row["prompt"], row["reply"], row["cut"], top, "unconstrained" in row)
-
-    def _scan(self) -> Iterator[tuple[int, Sample]]:
-        if not self.path.exists():
-            return
-        offset = 0
-        with self.path.open("rb") as stream:
-            for number, line in enumerate(stream, 1):
-                try:
-                    yield offset, self._decode(line)
-                except (ValueError, KeyError, TypeError):
-                    log.warning("%s, line %d is incomplete, and is left out.", self.path, number)
-                offset += len(line)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.entries
-
-    def __len__(self) -> int:
-        return len(self.entries)
+    def upgrade(self) -> None:
+        if self.tree.nameless:
+            self._begin_as(self.tree)
+        self._old.unlink(missing_ok=True)
 
     def add(self, sample: Sample) -> None:
-        with self.path.open("ab+") as stream:
-            if stream.tell():
-                stream.seek(-1, os.SEEK_END)
-                if stream.read(1) != b"\n":
-                    stream.write(b"\n")
-            offset = stream.tell()
-            stream.write(_encode(sample))
-        self.entries[sample.key] = _indexed(offset, sample)
+        """A key that is here keeps its reply."""
+        if sample.key in self:
+            return
+        if not (self.tree.table.places or self.tree.nameless or self.folder.exists()):
+            self._begin_as(self.tree)
+        tokens = np.array(sample.tokens, np.int32)
+        way, shared = self.tree.locate(tokens)
+        flags = SAMPLE | CUT * sample.cut | UNCONSTRAINED * sample.unconstrained
+        record = Record(
+            bytes.fromhex(sample.key), shared=shared, prompt_length=len(sample.prompt), flags=flags
+        )
+        notes = json.dumps([sample.top.ids, sample.top.logprobs]).encode() if sample.top else b""
+        self.tree.add(record, tokens, way, notes)
 
     def read(self, key: str) -> Sample:
-        with self.path.open("rb") as stream:
-            stream.seek(self.entries[key].offset)
-            return self._decode(stream.readline())
+        record = self.record(key)
+        tokens, notes = self.tree.tokens(record).tolist(), self.tree.notes(record)
+        prompt, reply = tokens[: record.prompt_length], tokens[record.prompt_length :]
+        top = TopLogprobs(*json.loads(notes)) if notes else None
+        return Sample(key, prompt, reply, bool(record.flags & CUT), top, bool(record.flags & UNCONSTRAINED))
 
-    def remove(self, keys: Collection[str]) -> None:
-        """Rewrite the file without these replies, and without incomplete lines."""
-        with atomic(self.path) as partial, partial.open("wb") as stream:
-            stream.writelines(_encode(sample) for _, sample in self._scan() if sample.key not in keys)
-        self.entries = self._index()
+    def borrow(self, other: "Journal", keys: Keys) -> None:
+        """Take on those of `keys` that the other has."""
+        keys = keys[other.has(keys) & ~self.has(keys)]
+        if len(keys) == len(other) > 0 and not self.folder.exists():
+            self._begin_as(other.tree)
+            return
+        for key in as_text(keys):
+            self.add(other.read(key))
+
+    def keep_only(self, keys: Keys) -> None:
+        """Erase the other replies."""
+        self.tree.mend()
+        self.tree.remove(~self.among(keys))

@@ -13,7 +13,7 @@ import typer.main
 import eagle_train
 from eagle_train.cli import app
 from eagle_train.recipe.load import load_recipe
-from tests.support.runs import SMALL_FLAGS, cli, cli_json, lines, refused
+from tests.support.runs import SMALL_FLAGS, cli, cli_json, lines, refused, replies_of
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = list(typer.main.get_command(app).commands)
@@ -111,7 +111,7 @@ def test_plans_estimates_are_close_to_a_real_run(run, target, traffic):
     estimates = cli_json("plan", "--target", target, "--traffic", traffic, "--sample", 60, *SMALL_FLAGS)[
         "estimates"
     ]
-    replies = lines(run / "replies.jsonl")
+    replies = replies_of(run)
     assert estimates["prompt_tokens"] == sum(len(row["prompt"]) for row in replies)
     assert estimates["reply_tokens"] == sum(len(row["reply"]) for row in replies)
     assert estimates["steps"] == pytest.approx(len(lines(run / "metrics.jsonl")), abs=2)

@@ -7,7 +7,7 @@ import transformers as hf
 import eagle_train
 from eagle_train.run.folder import StoredRun
 from tests.support import tiny
-from tests.support.runs import lines
+from tests.support.runs import replies_of
 
 BASE = tiny.COMMON | {"num_hidden_layers": 4}
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -120,7 +120,7 @@ def test_distill_runs_and_the_runtime_is_lossless(tmp_path, build, attention):
     assert report["runtime"]["status"] == "passed"
 
     run = StoredRun(out)
-    for row in lines(out / "replies.jsonl")[:2]:
+    for row in replies_of(out)[:2]:
         assert row["reply"] == tiny.greedy(model, row["prompt"], 14, [2])
         aux, _, _ = tiny.plain_states(model, (row["prompt"] + row["reply"])[:-1], report["aux_layers"])
         torch.testing.assert_close(

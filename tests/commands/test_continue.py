@@ -112,7 +112,7 @@ def test_replay_is_mixed_in_at_its_ratio_and_reported_apart(long_run, traffic, t
     run = StoredRun(tmp_path)
     tokens = {True: 0, False: 0}
     for item in splits.training_examples(run, run.recipe.train):
-        tokens[item.conversation.startswith("c1-")] += item.supervised * item.weight
+        tokens[run.index.find(item.key).conversation.startswith("c1-")] += item.supervised * item.weight
     assert tokens[True] == pytest.approx(0.5 * tokens[False])
     assert (
         report["training"]["old_head"]["replay_test"]

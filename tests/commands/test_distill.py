@@ -20,7 +20,17 @@ from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.training.backend import Backend
 from eagle_train.training.loop import Trainer
 from tests.support import tiny
-from tests.support.runs import SMALL, SMALL_FLAGS, cli, cli_json, last_checkpoint, lines, refused, snapshot
+from tests.support.runs import (
+    SMALL,
+    SMALL_FLAGS,
+    cli,
+    cli_json,
+    last_checkpoint,
+    lines,
+    refused,
+    replies_of,
+    snapshot,
+)
 
 
 @pytest.fixture
@@ -92,7 +102,7 @@ def test_the_real_model_on_the_sample_traffic(tmp_path):
     arguments = "smollm2-135m", "--traffic", data, "--out", tmp_path, "--limit", 8, "--max-tokens", 12
     report = cli_json("distill", *arguments)
     assert (report["aux_layers"], report["runtime"]["status"]) == ([2, 15, 27], "passed")
-    row, model = lines(tmp_path / "replies.jsonl")[0], tiny.load(report["target"])
+    row, model = replies_of(tmp_path)[0], tiny.load(report["target"])
     assert row["reply"] == tiny.greedy(model, row["prompt"], 12, stop_ids=[2])
 
 
@@ -126,7 +136,7 @@ def test_from_trains_again_without_the_target(target, traffic, tmp_path):
 
 def test_from_with_other_layers_keeps_the_replies_and_captures_again(run, target, tmp_path, asked):
     cli_json("capture", "--from", run, "--out", tmp_path, "--set", "head.aux_layers=1,3,7")
-    row = lines(run / "replies.jsonl")[0]
+    row = replies_of(run)[0]
     aux, _, _ = tiny.plain_states(tiny.load(target), (row["prompt"] + row["reply"])[:-1], [1, 3, 7])
     torch.testing.assert_close(
         torch.cat(StoredRun(tmp_path).store.read(row["key"]).aux).float(), aux, rtol=0.01, atol=1e-4
@@ -249,7 +259,7 @@ def test_a_run_that_cannot_fit_is_refused_at_the_start(target, traffic, tmp_path
 
 
 def test_a_later_run_format_is_refused(copy, tmp_path):
-    (copy / "run.json").write_text(json.dumps({"version": 2}))
+    (copy / "run.json").write_text(json.dumps({"version": 3}))
     assert "Upgrade eagle-train" in refused("distill", "--from", copy, "--out", tmp_path / "out")
 
 

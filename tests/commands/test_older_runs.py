@@ -12,8 +12,6 @@ Each archive holds a run on a tiny random target, made by the last release of it
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,19 +19,9 @@ from safetensors.torch import load_file
 
 import eagle_train
 from eagle_train.run.folder import StoredRun
-from tests.support.runs import codes, last_checkpoint, lines
+from tests.support.runs import codes, last_checkpoint, lines, replies_of, unpacked
 
 SETTINGS = {"generate.max_tokens": 12, "train.batch_tokens": 64, "train.eval_every": 4}
-
-
-def unpacked(name, folder):
-    with tarfile.open(Path(__file__).with_name(name)) as archive:
-        archive.extractall(folder, filter="data")
-    for path in folder.rglob("*.json"):
-        path.write_text(
-            path.read_text().replace("@TARGET@", "@ROOT@/run/target").replace("@ROOT@", str(folder))
-        )
-    return folder / "run"
 
 
 @pytest.fixture
@@ -85,7 +73,7 @@ def from_its_log(greedy, out, **more):
 
 
 def replies(run):
-    return {row["key"]: row["reply"] for row in lines(run / "replies.jsonl")}
+    return {row["key"]: row["reply"] for row in replies_of(run)}
 
 
 def test_a_greedy_run_makes_its_other_replies_greedily_and_says_so(greedy, tmp_path, caplog):

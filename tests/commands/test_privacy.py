@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import torch
@@ -8,7 +7,17 @@ import eagle_train
 from eagle_train.run.folder import StoredRun
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from tests.support import tiny
-from tests.support.runs import SMALL, SMALL_FLAGS, cli, cli_json, finish, lines, refused, snapshot, start
+from tests.support.runs import (
+    SMALL,
+    SMALL_FLAGS,
+    cli,
+    cli_json,
+    finish,
+    refused,
+    replies_of,
+    snapshot,
+    start,
+)
 
 MARKER = "zqxMARKERzqx"
 
@@ -66,14 +75,14 @@ def test_redaction_comes_before_the_target_and_the_store(target, tmp_path):
         target=target, traffic=traffic, out=tmp_path / "run", max_tokens=4, settings={"traffic.redact": True}
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(target)
-    prompts = [tokenizer.decode(row["prompt"]) for row in lines(tmp_path / "run/replies.jsonl")]
+    prompts = [tokenizer.decode(row["prompt"]) for row in replies_of(tmp_path / "run")]
     assert len(prompts) == 3 and all("write to" in prompt and "ann@" not in prompt for prompt in prompts)
 
 
 def test_a_forgotten_conversation_is_erased_and_stays_out(run, target, traffic, tmp_path):
     out, before = shutil.copytree(run, tmp_path / "run"), StoredRun(run)
     # The first sample stored is the one from which the others borrow their prefix.
-    first = lines(run / "replies.jsonl")[0]["key"]
+    first = replies_of(run)[0]["key"]
     (conversation,) = [row.conversation for row in before.index if row.key == first]
     private = before.store.read(first).aux[-1][-1].view(torch.uint8).numpy().tobytes()
     assert any(private in content for content in snapshot(out).values())
@@ -81,17 +90,16 @@ def test_a_forgotten_conversation_is_erased_and_stays_out(run, target, traffic, 
     assert "no conversation nobody" in refused("forget", out, "nobody")
     assert cli_json("forget", out, conversation) == {"conversations": 1, "requests": 1}
     assert not any(private in content for content in snapshot(out).values())
-    assert first not in (out / "replies.jsonl").read_text() and not (out / "checkpoints").exists()
+    assert not any(bytes.fromhex(first) in content for content in snapshot(out).values())
+    assert not (out / "checkpoints").exists()
     after = StoredRun(out)
-    for key in set(before.store.records) - {first}:
+    for key in set(before.store) - {first}:
         assert torch.cat(after.store.read(key).aux).equal(torch.cat(before.store.read(key).aux))
 
     assert (
         eagle_train.distill(target=target, traffic=traffic, out=out, settings=SMALL)["data"]["replies"] == 59
     )
-    assert conversation not in [
-        row["conversation"] for row in json.loads((out / "index.json").read_text())["rows"]
-    ]
+    assert conversation not in StoredRun(out).index.names()
 
 
 def test_from_does_not_bring_a_forgotten_conversation_back(run, tmp_path):

@@ -12,6 +12,7 @@ import eagle_train
 from eagle_train.run.folder import StoredRun
 from eagle_train.store.features import FeatureStore
 from eagle_train.teacher.embedded import EmbeddedTeacher
+from eagle_train.traffic.reading import Reading
 from eagle_train.training.backend import Backend
 from tests.support import tiny
 from tests.support.runs import SMALL, finish, last_checkpoint, lines, refused, start, wait_until
@@ -44,9 +45,9 @@ def kill(process):
 def test_killed_while_regenerating(target, tmp_path, work):
     traffic, out = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(200)), tmp_path / "run"
     process = start("distill", "--target", target, "--traffic", traffic, "--out", out, "--max-tokens", 24)
-    wait_until(lambda: len(lines(out / "replies.jsonl")) >= 30, process)
+    wait_until(lambda: len(StoredRun(out).journal) >= 30, process)
     kill(process)
-    answered, stored = set(StoredRun(out).journal.entries), set(StoredRun(out).store.records)
+    answered, stored = set(StoredRun(out).journal), set(StoredRun(out).store)
     assert len(answered) < 200 and len(answered - stored) <= 1
 
     tiny.write_traffic(traffic, list(tiny.conversations(200))[::-1])
@@ -59,9 +60,9 @@ def test_killed_while_regenerating(target, tmp_path, work):
 
 def test_killed_while_capturing(long_run, tmp_path, work):
     process = start("capture", "--from", long_run, "--out", tmp_path, "--set", "head.aux_layers=1,2,3")
-    wait_until(lambda: len(list(tmp_path.glob("features/loose-*"))) >= 400, process)
+    wait_until(lambda: len(StoredRun(tmp_path).store) >= 200, process)
     kill(process)
-    stored = set(StoredRun(tmp_path).store.records)
+    stored = set(StoredRun(tmp_path).store)
     eagle_train.capture(from_run=long_run, out=tmp_path, settings={"head.aux_layers": [1, 2, 3]})
     assert (
         0 < len(work["capture"]) == 500 - len(stored)
@@ -145,8 +146,27 @@ def test_unfinished_training_outlasts_traffic_that_has_grown(run, target, traffi
 def test_from_an_unfinished_run_needs_its_traffic_and_does_not_inherit_its_limit(target, traffic, tmp_path):
     trial = tmp_path / "trial"
     eagle_train.regenerate(target=target, traffic=traffic, out=trial, limit=10, max_tokens=3)
-    journal = trial / "replies.jsonl"
-    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:6]))
+    os.truncate(trial / "replies/records", 6 * 64)
     shutil.rmtree(trial / "features")
     assert "no reply yet to 4 requests" in refused("capture", "--from", trial, "--out", tmp_path / "a")
     assert eagle_train.capture(from_run=trial, traffic=traffic, out=tmp_path / "b")["data"]["captured"] == 60
+
+
+def test_logs_are_read_again_only_if_they_or_their_settings_have_changed(target, tmp_path, monkeypatch):
+    (logs := tmp_path / "logs").mkdir()
+    log, readings, read = tiny.write_traffic(logs / "a.jsonl", tiny.conversations(6)), [], Reading.read
+    monkeypatch.setattr(Reading, "read", lambda *given: readings.append(1) or read(*given))
+
+    def again(**more):
+        readings.clear()
+        return eagle_train.capture(target=target, traffic=logs, out=tmp_path / "run", max_tokens=3, **more)
+
+    first = again()
+    assert again() == first and not readings
+    times = log.stat().st_atime_ns, log.stat().st_mtime_ns
+    log.write_text(log.read_text().replace("0/", "9/"))
+    os.utime(log, ns=times)
+    keys = {request.key for request in StoredRun(tmp_path / "run").index}
+    assert again() and keys != {request.key for request in StoredRun(tmp_path / "run").index}
+    tiny.write_traffic(logs / "b.jsonl", tiny.conversations(2, seed=5))
+    assert [again(limit=limit)["data"]["replies"] for limit in (None, 4, None)] == [8, 4, 8]

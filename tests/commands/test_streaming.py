@@ -24,6 +24,7 @@ from tests.support.runs import (
     last_checkpoint,
     lines,
     refused,
+    replies_of,
     start,
     wait_until,
     watching,
@@ -151,29 +152,32 @@ def test_eight_bit_states_train_alike_stored_and_streamed(run, target, traffic, 
         from_run=tmp_path / "stored", out=tmp_path / "again", settings={"store.dtype": "bfloat16"}
     )
     again, first = StoredRun(tmp_path / "again").store, StoredRun(run).store
-    key = next(iter(first.records))
+    key = next(iter(first))
     torch.testing.assert_close(
         torch.cat(again.read(key).aux), torch.cat(first.read(key).aux), rtol=2**-7, atol=1e-4
     )
 
 
 def test_a_full_disk_loses_nothing(run, target, traffic, tmp_path, monkeypatch):
-    save, calls = shards.save_file, []
+    append, calls = shards.Shards.append, []
 
-    def filling(tensors, path, notes):
-        save(tensors, path, notes)
+    def filling(self, tensors):
         if len(calls) == 20:
-            path.write_bytes(path.read_bytes()[:100])
-            raise OSError(errno.ENOSPC, "No space left on device", str(path))
-        calls.append(path)
+            append(self, {"aux": tensors["aux"][:1]})
+            raise OSError(errno.ENOSPC, "No space left on device")
+        calls.append(tensors)
+        return append(self, tensors)
 
     command = "train", "--target", target, "--traffic", traffic, "--out", tmp_path, *GENTLE_FLAGS
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "save_file", filling)
+        patch.setattr(shards.Shards, "append", filling)
         result = cli(*command)
     assert result.exit_code == 1 and "No space left" in result.stderr
     assert (len(StoredRun(tmp_path).store), len(StoredRun(tmp_path).journal)) == (20, 21)
-    assert cli(*command).exit_code == 0 and len(lines(tmp_path / "replies.jsonl")) == 60
+    assert cli(*command).exit_code == 0 and len(replies_of(tmp_path)) == 60
+    assert (
+        sum(path.stat().st_size for path in tmp_path.rglob("*.shard")) == StoredRun(run).store.shard_bytes()
+    )
     assert_similar_training(tmp_path, run)
 
 
@@ -207,7 +211,7 @@ def test_a_history_that_the_template_rewrites_is_stored_and_trained_as_a_tree(ta
     eagle_train.train(target=thinker, traffic=traffic, out=tree, max_tokens=8, epochs=1)
     eagle_train.train(from_run=tree, out=tmp_path / "apart", settings={"compute.micro_batch_tokens": 1})
 
-    replies = lines(tree / "replies.jsonl")
+    replies = replies_of(tree)
     texts = map(
         tiny.transformers.AutoTokenizer.from_pretrained(thinker).decode, (row["prompt"] for row in replies)
     )
@@ -218,9 +222,10 @@ def test_a_history_that_the_template_rewrites_is_stored_and_trained_as_a_tree(ta
         1,
     ]
     fed = [(row["prompt"] + row["reply"])[:-1] for row in replies]
+    store = StoredRun(tree).store
     distinct = {tuple(tokens[:end]) for tokens in fed for end in range(1, len(tokens) + 1)}
     assert (
-        sum(r.length - 1 - r.shared for r in StoredRun(tree).store.records.values())
+        sum(r.length - 1 - r.shared for r in map(store.record, store))
         == len(distinct)
         < sum(map(len, fed)) / 2
     )

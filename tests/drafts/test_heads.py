@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 import eagle_train
 from eagle_train.drafts.config import read_head_config
 from eagle_train.errors import InputError
+from eagle_train.run.folder import StoredRun
 from eagle_train.target.spec import read_target
 from tests.support import heads, tiny
 from tests.support.heads import edited, head_logits, without
-from tests.support.runs import cli_json, codes, lines, refused
+from tests.support.runs import cli_json, codes, refused, replies_of
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 PUBLISHED = {
@@ -275,11 +276,9 @@ def test_verify_notices_a_random_embedding(head, target, tmp_path):
 def test_the_export_has_the_targets_epsilon_and_the_longest_training_sample(traffic, tmp_path):
     target = tiny.save_llama(tmp_path / "target", rms_norm_eps=0.001)
     eagle_train.train(target=target, traffic=traffic, out=tmp_path / "run", max_tokens=12, epochs=0)
-    config, index = config_of(tmp_path / "run/head"), json.loads((tmp_path / "run/index.json").read_text())
-    trained = {row["key"] for row in index["rows"] if row["split"] == "train"}
-    replies = [
-        row for row in lines(tmp_path / "run/replies.jsonl") if row["key"] in trained and row["reply"][1:]
-    ]
+    config = config_of(tmp_path / "run/head")
+    trained = {row.key for row in StoredRun(tmp_path / "run").index if row.split == "train"}
+    replies = [row for row in replies_of(tmp_path / "run") if row["key"] in trained and row["reply"][1:]]
     assert config["eagle_train"]["trained_context"] == max(
         len(row["prompt"] + row["reply"]) for row in replies
     )

@@ -5,7 +5,7 @@ from eagle_train.recipe.model import TargetSettings
 from eagle_train.target.model import TargetModel
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import read_tensors
-from tests.support.runs import lines
+from tests.support.runs import replies_of
 
 
 @pytest.fixture(scope="module")
@@ -19,4 +19,4 @@ def loaded(target, long_run):
 
 @pytest.fixture(scope="module")
 def prompts(run):
-    return [row["prompt"] for row in lines(run / "replies.jsonl")]
+    return [row["prompt"] for row in replies_of(run)]

@@ -4,15 +4,18 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from eagle_train.cli import app
+from eagle_train.run.folder import StoredRun
 
 SMALL = {"generate.max_tokens": 24, "train.epochs": 2, "train.batch_tokens": 96, "train.eval_every": 4}
 GENTLE = SMALL | {"train.fitted_start": False, "train.learning_rate": 0.009}
@@ -97,7 +100,8 @@ def watching(*folders):
                         path.stat().st_size
                         for folder in folders
                         if folder.exists()
-                        for path in folder.iterdir()
+                        for path in folder.rglob("*")
+                        if path.is_file()
                     )
                 )
 
@@ -119,3 +123,24 @@ def assert_similar_training(folder, reference):
             not name.startswith("weight/")
             or (last_checkpoint(folder)[name] - weight).norm() < 0.01 * weight.norm()
         )
+
+
+def replies_of(folder):
+    """The journal's rows, in the order in which they came."""
+    journal = StoredRun(folder).journal
+    return [vars(journal.read(key)) for key in journal]
+
+
+def shards(folder):
+    return sorted(folder.rglob("*.shard"))
+
+
+def unpacked(name, folder):
+    """The run that an earlier release made, from its archive."""
+    with tarfile.open(Path(__file__).parents[1] / "commands" / name) as archive:
+        archive.extractall(folder, filter="data")
+    for path in folder.rglob("*.json"):
+        path.write_text(
+            path.read_text().replace("@TARGET@", "@ROOT@/run/target").replace("@ROOT@", str(folder))
+        )
+    return folder / "run"

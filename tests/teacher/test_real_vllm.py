@@ -15,7 +15,15 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.stages import fit as fit_stage
 from eagle_train.teacher.served import extraction
 from tests.support import tiny, vllm
-from tests.support.runs import GENTLE, SMALL, assert_similar_training, cli_json, codes, lines, watching
+from tests.support.runs import (
+    GENTLE,
+    SMALL,
+    assert_similar_training,
+    cli_json,
+    codes,
+    replies_of,
+    watching,
+)
 
 pytestmark = vllm.needs_vllm
 YARN = {
@@ -86,7 +94,7 @@ def long_traffic(tmp_path_factory):
 
 def assert_equals_transformers(folder, model):
     run, loaded = StoredRun(folder), tiny.load(model)
-    for row in lines(folder / "replies.jsonl"):
+    for row in replies_of(folder):
         features, reply = run.store.read(row["key"]), slice(len(row["prompt"]) - 1, None)
         aux, final, logits = tiny.plain_states(loaded, (row["prompt"] + row["reply"])[:-1], [2, 4, 5])
         assert row["reply"] == logits[reply].argmax(-1).tolist()
@@ -133,7 +141,7 @@ def test_distill_in_each_capture_mode(servers, states, model, long_traffic, tmp_
     assert float(hits[0].split()[-1]) > 0
     texts = [
         tiny.transformers.AutoTokenizer.from_pretrained(model).decode(row["prompt"])
-        for row in lines(tmp_path / "replies.jsonl")
+        for row in replies_of(tmp_path)
     ]
     assert (
         sum("tools [" in text and '{"b": 1, "a": 2}' in text and text.endswith("<think>") for text in texts)
@@ -187,7 +195,7 @@ def test_any_of_many_stop_strings_ends_a_reply_where_vllm_would(servers, states,
             "data"
         ]
         assert data["captured"] == 6
-        journal = {row["key"]: row["reply"] for row in lines(tmp_path / name / "replies.jsonl")}
+        journal = {row["key"]: row["reply"] for row in replies_of(tmp_path / name)}
         return [
             journal[row.key]
             for row in sorted(StoredRun(tmp_path / name).index, key=lambda row: row.conversation)
@@ -222,9 +230,7 @@ def test_developer_messages_are_rendered_as_vllm_renders_them(servers, model, tm
     options = {"traffic": tiny.write_traffic(tmp_path / "chat.jsonl", rows), "target": local, "max_tokens": 1}
     eagle_train.regenerate(out=tmp_path / "here", **options)
     eagle_train.regenerate(out=tmp_path / "served", server=servers["plain"], **options)
-    here, served = (
-        sorted(row["prompt"] for row in lines(tmp_path / run / "replies.jsonl")) for run in ("here", "served")
-    )
+    here, served = (sorted(row["prompt"] for row in replies_of(tmp_path / run)) for run in ("here", "served"))
     chat = {"max_tokens": 1, "return_token_ids": True}
     answers = (httpx.post(f"{servers['plain']}/v1/chat/completions", json=chat | row).json() for row in rows)
     assert served == sorted(answer["prompt_token_ids"] for answer in answers)
@@ -369,8 +375,7 @@ def test_greedy_tokens_are_those_without_the_head(served_heads, servers, model, 
         out=tmp_path / "without", server=None if HEADS[name][1] else servers["plain"], **options
     )
     with_head, without = (
-        {row["key"]: row["reply"] for row in lines(tmp_path / part / "replies.jsonl")}
-        for part in ("with", "without")
+        {row["key"]: row["reply"] for row in replies_of(tmp_path / part)} for part in ("with", "without")
     )
     assert with_head == without and len(without) == 12
 

@@ -66,7 +66,7 @@ def test_the_stock_connector_gives_the_same_states(run, target, traffic, tmp_pat
             )
     served, embedded = StoredRun(tmp_path / "run").store, StoredRun(run).store
     assert len(served) == 10 and not list((tmp_path / "states").iterdir())
-    for key in served.records:
+    for key in served:
         ours, theirs = served.read(key), embedded.read(key)
         torch.testing.assert_close(
             (torch.cat(ours.aux), ours.final), (torch.cat(theirs.aux), theirs.final), atol=1e-4, rtol=2**-7

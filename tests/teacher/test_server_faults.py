@@ -14,7 +14,7 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.teacher.served import http, states
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
-from tests.support.runs import lines, snapshot
+from tests.support.runs import replies_of, snapshot
 
 BAD = "u 0/3 "
 """In the prompt of one request."""
@@ -103,7 +103,7 @@ def test_a_server_that_dies_loses_no_reply_and_none_is_asked_twice(serve, captur
     first.fault = lambda text, attempt: first.stop() and None if len(first.prompts) == 12 else None
     with pytest.raises(EagleTrainError, match="stopped answering"):
         capture(first, count=30, concurrency=1, timeout=2)
-    assert len(lines(tmp_path / "run/replies.jsonl")) == 12
+    assert len(replies_of(tmp_path / "run")) == 12
     assert capture(second, count=30)["captured"] == 30
     assert len(second.prompts) == 1 + 18 and set(first.prompts[1:]).isdisjoint(second.prompts)
 
@@ -127,7 +127,7 @@ def test_the_chat_endpoints_ids_win_over_tokenize(serve, capture, tmp_path, capl
     mock = serve()
     mock.chat_prefix = [7, 7]
     capture(mock)
-    assert {tuple(row["prompt"][:2]) for row in lines(tmp_path / "run/replies.jsonl")} == {
+    assert {tuple(row["prompt"][:2]) for row in replies_of(tmp_path / "run")} == {
         (7, 7)
     } and "/tokenize" in caplog.text
 
@@ -136,7 +136,7 @@ def test_long_prompts_and_cut_replies_are_counted(serve, capture, tmp_path, capl
     data = capture(serve(context=40))
     assert "sampled prompts do not fit" in caplog.text
     assert "a context of 40 tokens, and the target is served with 512" in caplog.text
-    rows = lines(tmp_path / "run/replies.jsonl")
+    rows = replies_of(tmp_path / "run")
     assert 0 < data["skipped"]["the prompt does not fit the context"] == 10 - len(rows) < 10
     assert data["replies_cut"] == sum(row["reply"][-1] not in tiny.STOP_IDS for row in rows) > 0
 
@@ -291,7 +291,7 @@ def test_a_history_is_written_once_and_a_lost_prefix_costs_only_its_own_turn(
     assert data["captured"] == 12 - bool(fault) and not list((tmp_path / "states").iterdir())
     assert fault or mock.rows_written < 0.6 * data["prompt_tokens"]
     store = StoredRun(tmp_path / "run").store
-    for features in map(store.read, store.records):
+    for features in map(store.read, store):
         aux, final, _ = tiny.plain_states(mock.model, features.tokens[:-1].tolist(), [2, 4, 5])
         torch.testing.assert_close(torch.cat(features.aux).float(), aux, rtol=2**-8, atol=1e-4)
         torch.testing.assert_close(

@@ -10,7 +10,7 @@ from eagle_train.assess.intervals import Group, gain_interval, length_interval
 from eagle_train.assess.report.ngram import ngram_rounds
 from eagle_train.assess.report.speedup import round_cost
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.run.folder import IndexedRequest
+from eagle_train.run.index import IndexedRequest
 from eagle_train.target.spec import TargetSpec
 from eagle_train.training.scoring import Scored, total
 

@@ -1,0 +1,182 @@
+"""A run's requests, as columns: 24 bytes for each, and none of their text."""
+
+import json
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle_train.errors import InputError, first_line
+from eagle_train.files import atomic
+from eagle_train.recipe.model import Recipe
+from eagle_train.records import Request, Split
+from eagle_train.run.writing_system import writing_system_of
+from eagle_train.store.keys import KEY, Finder, Keys, Mask, positions, short, shorts
+from eagle_train.target.spec import TargetSpec
+from eagle_train.teacher.jobs import settled
+
+
+@dataclass(frozen=True)
+class IndexedRequest:
+    """A request's place in the run. It holds none of its text."""
+
+    key: str
+    conversation: str
+    split: Split
+    weight: float
+    replay: bool
+    source: str = field(compare=False)
+    script: str = field(compare=False)
+    """Its writing system."""
+    temperature: float | None = field(default=None, compare=False)
+    """None where the logged reply is kept, and in an index of version 1."""
+
+    @classmethod
+    def of(cls, request: Request, recipe: Recipe, target: TargetSpec, replay: bool = False) -> Self:
+        temperature = None if request.logged_reply else settled(request, recipe.generate, target).temperature
+        place = request.key, request.conversation, request.split, request.weight, replay
+        return cls(*place, request.source, writing_system_of(request), temperature)
+
+
+class Kind(NamedTuple):
+    """The fields that many requests have in common."""
+
+    split: Split
+    weight: float
+    replay: bool
+    source: str
+    script: str
+    temperature: float | None
+
+
+def _as_array(value: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    keys: Keys
+    conversation: NDArray[np.int32]
+    """Numbers in `names`."""
+    kind: NDArray[np.int32]
+    """Numbers in `kinds`."""
+    kinds: list[Kind]
+    names: Callable[[], list[str]]
+    """The conversations' ids, which a training rank never loads."""
+
+    @classmethod
+    def of(cls, requests: Iterable[IndexedRequest]) -> Self:
+        keys, conversation, kind = bytearray(), array("i"), array("i")
+        names: dict[str, int] = {}
+        kinds: dict[tuple[Any, ...], int] = {}
+        for request in requests:
+            key, name, *rest = vars(request).values()
+            keys += bytes.fromhex(key)
+            conversation.append(names.setdefault(name, len(names)))
+            kind.append(kinds.setdefault(tuple(rest), len(kinds)))
+        columns = (
+            np.frombuffer(keys, KEY),
+            np.frombuffer(conversation, np.int32),
+            np.frombuffer(kind, np.int32),
+        )
+        return cls(*columns, list(map(Kind._make, kinds)), cache(list(names).copy))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        @contextmanager
+        def reading() -> Iterator[None]:
+            try:
+                yield
+            except (OSError, BadZipFile, ValueError, KeyError, EOFError) as error:
+                cause = f"Cannot read {path}: {first_line(error)}"
+                raise InputError(cause, "Restore the file, or use another folder.") from error
+
+        with reading():
+            arrays = np.load(path)  # It stays open, so the names are of this index even if it is replaced.
+            kinds = list(map(Kind._make, json.loads(arrays["kinds"].tobytes())))
+            names = cache(reading()(lambda: json.loads(arrays["names"].tobytes())))
+            return cls(arrays["keys"], arrays["conversation"], arrays["kind"], kinds, names)
+
+    def write(self, path: Path) -> None:
+        """Only the ids of its own conversations are written."""
+        used, conversation = np.unique(self.conversation, return_inverse=True)
+        lists: dict[str, Any] = {
+            "kinds": _as_array(self.kinds),
+            "names": _as_array([*map(self.names().__getitem__, used)]),
+        }
+        with atomic(path) as partial, partial.open("wb") as stream:
+            np.savez(
+                stream, keys=self.keys, conversation=conversation.astype(np.int32), kind=self.kind, **lists
+            )
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, at: int) -> IndexedRequest:
+        name = self.names()[self.conversation.item(at)]
+        return IndexedRequest(self.keys.item(at).hex(), name, *self.kinds[self.kind.item(at)])
+
+    def __iter__(self) -> Iterator[IndexedRequest]:
+        return map(self.__getitem__, range(len(self)))
+
+    def only(self, rows: NDArray[Any]) -> "Index":
+        return Index(self.keys[rows], self.conversation[rows], self.kind[rows], self.kinds, self.names)
+
+    def with_temperatures_of(self, other: "Index") -> "Index":
+        """`other` has the same requests, in the same order."""
+        pairs, kind = np.unique(
+            self.kind.astype(np.int64) * len(other.kinds) + other.kind, return_inverse=True
+        )
+        kinds = [
+            self.kinds[ours]._replace(temperature=other.kinds[theirs].temperature)
+            for ours, theirs in zip(*np.divmod(pairs, len(other.kinds)), strict=True)
+        ]
+        return replace(self, kind=kind.astype(np.int32), kinds=kinds)
+
+    def column(self, of: Callable[[Kind], Any], dtype: Any = bool) -> NDArray[Any]:
+        return np.array(list(map(of, self.kinds)), dtype)[self.kind]
+
+    def count(self, of: Callable[[Kind], Any], rows: Mask | slice = slice(None)) -> dict[Any, int]:
+        counts: dict[Any, int] = {}
+        for kind, count in zip(self.kinds, np.bincount(self.kind[rows]).tolist(), strict=False):
+            if count:
+                counts[of(kind)] = counts.get(of(kind), 0) + count
+        return counts
+
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(shorts(self.keys), np.arange(len(self)))
+
+    def place(self, key: str) -> int | None:
+        wanted = bytes.fromhex(key)
+        return next((at for at in self._finder[short(wanted)] if self.keys.item(at) == wanted), None)
+
+    def find(self, key: str) -> IndexedRequest:
+        if (at := self.place(key)) is None:
+            raise KeyError(key)
+        return self[at]
+
+    def having(self, keys: Keys) -> Mask:
+        return positions(self.keys, keys) >= 0 if len(keys) else np.zeros(len(self), bool)
+
+    def __eq__(self, other: object) -> bool:
+        """As `IndexedRequest`s are equal, and in the same order."""
+        if self is other or not isinstance(other, Index):
+            return self is other
+        if not np.array_equal(self.keys, other.keys):
+            return False
+        numbers: dict[Any, int] = {}
+
+        def numbered(index: Index) -> tuple[NDArray[Any], NDArray[Any]]:
+            names = np.array([numbers.setdefault(name, len(numbers)) for name in index.names()], np.int32)
+            kinds = index.column(lambda kind: numbers.setdefault(kind[:3], len(numbers)), np.int32)
+            return names[index.conversation], kinds
+
+        return all(map(np.array_equal, numbered(self), numbered(other)))
