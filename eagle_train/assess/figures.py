@@ -1,7 +1,7 @@
 """Acceptance figures from scored replies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from eagle_train.acceptance import Acceptance
@@ -10,6 +10,15 @@ from eagle_train.training.scoring import Scored, total
 
 LOW_FIRST_DRAFT = 0.4
 """Below this share of first drafts accepted, speculation seldom pays for itself."""
+
+
+def _rounds(scores: Iterable[Scored], k: int, *, with_prompt: bool) -> Iterator[tuple[int, int]]:
+    """The tokens before each round, and the drafts that it accepted."""
+    for scored in scores:
+        position = 1 + scored.prompt_tokens * with_prompt
+        for accepted in scored.rounds[k]:
+            yield position, accepted
+            position += accepted + 1
 
 
 def _by_size(rounds: Iterable[tuple[int, int]], smallest: int, k: int) -> list[dict[str, Any]]:
@@ -24,17 +33,10 @@ def _by_size(rounds: Iterable[tuple[int, int]], smallest: int, k: int) -> list[d
 
 
 def figures(scores: Sequence[Scored], k: int) -> dict[str, Any]:
-    by_context, by_position = [], []
-    for scored in scores:
-        position = 1
-        for accepted in scored.rounds[k]:
-            by_context.append((scored.prompt_tokens + position, accepted))
-            by_position.append((position, accepted))
-            position += accepted + 1
     return total(scores, k).figures() | {
         "replies": len(scores),
-        "by_context": _by_size(by_context, 256, k),
-        "by_reply_position": _by_size(by_position, 16, k),
+        "by_context": _by_size(_rounds(scores, k, with_prompt=True), 256, k),
+        "by_reply_position": _by_size(_rounds(scores, k, with_prompt=False), 16, k),
     }
 
 

@@ -1,18 +1,17 @@
 """The replies and states on which a head is scored: a run's where it has them, and else the teacher's."""
 
+import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from eagle_train.assess.figures import figures
 from eagle_train.assess.scorer import Scorer
-from eagle_train.errors import InputError
+from eagle_train.errors import EagleTrainError, InputError, first_line
 from eagle_train.progress import log, track
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Request, Sample, Skip
@@ -21,6 +20,7 @@ from eagle_train.store.damage import Damaged
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.interface import NoStates, Teacher
+from eagle_train.traffic.spool import Shelf
 from eagle_train.training.scoring import Scored
 
 
@@ -32,7 +32,10 @@ class Replies(ExitStack):
         self.recipe, self.scorer, self.source = recipe, scorer, source
         self.layers = scorer.head.spec.aux_layers
         """Those to capture."""
-        self.tokens: dict[str, Tensor] = {}
+        self.keys: list[str] = []
+        """Of the replies that have had their states."""
+        self._uncaptured = self.enter_context(closing(Shelf()))
+        """On disk, as all the replies may wait here."""
         self.skipped: Counter[str] = Counter()
         self.cut = self.unconstrained = 0
         self.no_states: NoStates | None = None
@@ -75,29 +78,42 @@ class Replies(ExitStack):
         if unanswered:
             yield from self.teacher.generate(request for request in requests if request.key in unanswered)
 
+    def take(self, result: Sample | Skip) -> None:
+        """A sample waits for `with_states`."""
+        if isinstance(result, Skip):
+            self.skipped[result.reason] += 1
+            return
+        self.cut += result.cut
+        self.unconstrained += result.unconstrained
+        try:
+            self._uncaptured.put(result.key, result)
+        except sqlite3.OperationalError as error:
+            raise EagleTrainError(
+                f"Cannot keep the replies in {tempfile.gettempdir()}: {first_line(error)}",
+                "Point TMPDIR at a disk with more room, or lower --limit.",
+            ) from None
+
     def with_states(self, made: Iterable[Sample | Features | Skip], count: int) -> Iterator[Features]:
-        """The features among `made`, then those of its samples that came without."""
-        uncaptured: dict[str, Sample] = {}
+        """The features among `made`, then those of the samples that came without."""
 
         def results() -> Iterator[Sample | Features | Skip]:
-            yield from watch_faults(iter(made), Sample)
-            if uncaptured:
-                yield from watch_faults(self.teacher.capture(list(uncaptured.values())), Features)
+            for result in watch_faults(iter(made), Sample):
+                if not isinstance(result, Sample):
+                    self._uncaptured.pop(result.key)
+                yield result
+            if self._uncaptured:
+                samples = (each[-1] for _, each in self._uncaptured.groups(take=True))
+                yield from watch_faults(self.teacher.capture(samples), Features)
 
         with track("Evaluating", count, "requests") as advance:
             for result in results():
-                if isinstance(result, Sample):
-                    uncaptured[result.key] = result
-                    self.cut += result.cut
-                    self.unconstrained += result.unconstrained
-                    continue
-                uncaptured.pop(result.key, None)
-                advance(1)
-                if isinstance(result, Skip):
-                    self.skipped[result.reason] += 1
-                else:
-                    self.tokens[result.key] = result.tokens
+                if not isinstance(result, Sample):
+                    advance(1)
+                if isinstance(result, Features):
+                    self.keys.append(result.key)
                     yield result
+                else:
+                    self.take(result)
 
     def require(self, scored: Sized) -> None:
         if not len(scored):

@@ -1,6 +1,6 @@
 """Score a head where that is fastest: on a GPU, in the type and with the attention that training has there."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -23,6 +23,12 @@ from eagle_train.training.scoring import Scored, batches, score, total
 
 DEEPEST = 7
 """For a report, every k up to this one is scored too, so that the best can be found."""
+Watch = Callable[[Iterable[Features], int], Iterable[Features]]
+"""Passes samples on to be scored at some k, and takes what it needs of each."""
+
+
+def unwatched(samples: Iterable[Features], k: int) -> Iterable[Features]:
+    return samples
 
 
 def _twin(head: Head, rope: RopeSpec) -> Head:
@@ -74,11 +80,17 @@ class Scorer:
 
 
 def score_split(
-    run: StoredRun, stored: StoredHead, split: Split, *, replay: bool = False, every_k: bool = False
+    run: StoredRun,
+    stored: StoredHead,
+    split: Split,
+    *,
+    replay: bool = False,
+    every_k: bool = False,
+    watch: Watch = unwatched,
 ) -> list[Scored]:
-    scorer = Scorer(stored, run.tensors, run.recipe.compute, every_k)
+    scorer, k = Scorer(stored, run.tensors, run.recipe.compute, every_k), run.recipe.eval.k
     with RunStates(run) as states:
-        return scorer.score(states.read(splits.keys(run, split, replay=replay)), run.recipe.eval.k)
+        return scorer.score(watch(states.read(splits.keys(run, split, replay=replay)), k), k)
 
 
 def acceptance_length(run: StoredRun, stored: StoredHead, split: Split, *, replay: bool = False) -> float:

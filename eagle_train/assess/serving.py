@@ -1,11 +1,12 @@
 """Set a vLLM server that serves the head beside the prediction."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from eagle_train.acceptance import Acceptance
 from eagle_train.assess.replies import Replies
-from eagle_train.records import Features, Finding, Request
+from eagle_train.assess.scorer import Watch
+from eagle_train.records import Finding, Request
 from eagle_train.teacher.served.speculation import Served, Speculation
 from eagle_train.training.scoring import Scored, total
 
@@ -32,11 +33,13 @@ def _compare(served: Served, predicted: Acceptance) -> list[Finding]:
 def against_server(
     speculation: Speculation,
     replies: Replies,
-    requests: Sequence[Request],
-    watch: Callable[[Iterator[Features]], Iterator[Features]] = iter,
+    requests: Callable[[], Iterable[Request]],
+    count: int,
+    watch: Watch,
 ) -> tuple[dict[str, Any], list[Scored], list[Finding]]:
     """The prediction for the very tokens that the server returned, at the server's own k."""
-    served, speed = speculation.serve(requests), speculation.speed(requests, replies.recipe.eval.concurrency)
+    served = speculation.serve(requests(), count, replies.take)
+    speed = speculation.speed(requests(), replies.recipe.eval.concurrency)
     # An upgrade of the engine can change acceptance, so a measurement names it.
     counted = served.counted.figures()
     measured, findings = {"server": counted | {"version": speculation.server.version()}, "speed": speed}, []
@@ -48,6 +51,8 @@ def against_server(
     if error := replies.no_states:
         message = f"These are the server's counts, and nothing was predicted. {error.cause}."
         return counted | measured, [], [*findings, Finding("not_run", "info", message, error.fix)]
-    scores = replies.scorer.score(watch(replies.with_states(served.results, len(requests))), counted["k"])
+    scores = replies.scorer.score(
+        watch(replies.with_states((), count - replies.skipped.total()), counted["k"]), counted["k"]
+    )
     result = replies.figures(scores, counted["k"])
     return result | measured, scores, _compare(served, total(scores, counted["k"])) + findings

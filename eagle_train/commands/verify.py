@@ -22,31 +22,35 @@ from eagle_train.target.spec import TargetSpec, target_of
 from eagle_train.target.tensors import TargetTensors, read_tensors, wrong_tokens
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.jobs import Job, JobMaker
-from eagle_train.traffic import open_traffic
+from eagle_train.traffic import Traffic, open_traffic
 
 DEFAULTS = {"traffic": {"limit": 16}, "generate": {"max_tokens": 64}, "eval": {"concurrency": [1, 4]}}
 GREEDY = Sampling(0.0, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
 
 
+def _greedy(found: Traffic) -> Iterator[Request]:
+    return (replace(each, sampling=GREEDY, logged_reply=None, constraints={}) for each in found.requests())
+
+
 def _in_this_process(
-    recipe: Recipe, tensors: TargetTensors, stored: StoredHead, requests: list[Request]
+    recipe: Recipe, tensors: TargetTensors, stored: StoredHead, found: Traffic
 ) -> tuple[dict[str, Any], list[Finding]]:
     def prompts(target: TargetSpec) -> Iterator[list[int]]:
         jobs = JobMaker(
             Tokenizer(target, recipe.target.trust_remote_code), recipe.generate, target, target.context
         )
-        yield from (job.prompt for job in map(jobs.plan, requests) if isinstance(job, Job))
+        yield from (job.prompt for job in map(jobs.plan, _greedy(found)) if isinstance(job, Job))
 
     runtime, findings = check_lossless(recipe, tensors, stored, prompts(tensors.spec))
     return {"runtime": runtime}, findings
 
 
 def _on_the_server(
-    recipe: Recipe, tensors: TargetTensors, stored: StoredHead, requests: list[Request]
+    recipe: Recipe, tensors: TargetTensors, stored: StoredHead, found: Traffic
 ) -> tuple[dict[str, Any], list[Finding]]:
     wrong: list[bool] = []
 
-    def checked(samples: Iterable[Features]) -> Iterator[Features]:
+    def checked(samples: Iterable[Features], k: int) -> Iterator[Features]:
         for sample in samples:
             if sample.final is not None:
                 reply = sample.tokens[sample.prompt_length :].tolist()
@@ -58,7 +62,9 @@ def _on_the_server(
             message = "No --server is speculating, or none shows its counters at /metrics."
             fix = "Start it with the serve command of `plan` or `distill`."
             return {}, [Finding("server_mismatch", "error", message, fix)]
-        result, _, findings = against_server(speculation, replies, requests, checked)
+        result, _, findings = against_server(
+            speculation, replies, lambda: _greedy(found), found.summary["requests"], checked
+        )
     if not wrong:
         findings.append(
             Finding("not_run", "info", "Without the final states, the served tokens were not checked.")
@@ -94,13 +100,9 @@ def verify(
             stored = read_head(head, tensors, config)
             findings += weight_findings(stored, tensors)
             paths = listed(traffic) or [str(shipped("data"))]
-            with open_traffic(paths, settings.traffic, hold_out=False) as found:
-                requests = [
-                    replace(request, sampling=GREEDY, logged_reply=None, constraints={})
-                    for request in found.requests()
-                ]
             check = _on_the_server if settings.server.urls else _in_this_process
-            result, more = check(settings, tensors, stored, requests)
+            with open_traffic(paths, settings.traffic, hold_out=False) as found:
+                result, more = check(settings, tensors, stored, found)
             findings += more
     except HeadError as error:
         findings.append(Finding(error.code, "error", f"{error.cause}.", error.fix))

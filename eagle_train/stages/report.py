@@ -5,8 +5,9 @@ from typing import Any
 
 from eagle_train.assess.figures import acceptance_findings, figures
 from eagle_train.assess.lossless import check_lossless, not_run
-from eagle_train.assess.report.appraisal import ScoredReply, appraise
+from eagle_train.assess.report.appraisal import appraise
 from eagle_train.assess.report.judgement import judged, write_report
+from eagle_train.assess.report.notes import Notes, ScoredReply
 from eagle_train.assess.scorer import acceptance_length, score_split
 from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import StoredHead, read_head, weight_findings
@@ -49,7 +50,8 @@ def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any],
     """Every figure and every check is of the exported files, read back."""
     k, folder = run.recipe.eval.k, run.folder / "head"
     head, training = read_head(folder, run.tensors), training_summary(run)
-    scores = score_split(run, head, "test", every_k=True)
+    notes = Notes()
+    scores = score_split(run, head, "test", every_k=True, watch=notes.watch)
     covered = coverage(head.draft_ids, splits.token_counts(run, splits.examples(run, "test")))
     runtime, findings = _lossless(run, head)
     findings += weight_findings(head, run.tensors)
@@ -78,9 +80,7 @@ def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any],
     }
     if splits.keys(run, "test", replay=True):
         result["replay_acceptance_length"] = acceptance_length(run, head, "test", replay=True)
-    replies = [
-        ScoredReply(scored, run.tokens(scored.key).tolist(), run.index.find(scored.key)) for scored in scores
-    ]
+    replies = notes.replies(scores, run.index.find)
     return result | appraise(replies, k, head.config.spec, run.target, run.start()["old_rounds"]), replies
 
 
@@ -88,7 +88,7 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
     """Leaves `report.html`, then `report.json`. The head is measured once, and judged at every call: the engine
     that will serve it may have changed."""
     recipe, target = run.recipe, run.target
-    path, head = run.folder / "report.json", run.folder / "head"
+    path, page, head = (run.folder / name for name in ("report.json", "report.html", "head"))
     spec = read_head_config(head, target).spec
 
     def judge(result: dict[str, Any]) -> dict[str, Any]:
@@ -100,11 +100,12 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
 
     stored = read_versioned(path, REPORT_VERSION) if path.exists() else None
     result = judge(stored) if stored and stored["samples"] == recipe.eval.samples else None
-    if stored and result == stored:
+    if stored and result == stored and stored["report"] == str(page) and page.exists():
         return stored
     replies: list[ScoredReply] = []
-    if result is None or recipe.eval.samples:  # The page's replies are not stored.
+    # The page's replies are not stored.
+    if result is None or (recipe.eval.samples and splits.keys(run, "test")):
         measured, replies = _measured(run, traffic)
         result = judge(measured)
-    write_json(path, write_report(run.folder / "report.html", result, replies, recipe, target))
+    write_json(path, write_report(page, result, replies, recipe, target))
     return read_versioned(path, REPORT_VERSION)

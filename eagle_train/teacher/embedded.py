@@ -1,7 +1,7 @@
 """The teacher in this process: continuous batching over transformers, keeping the states as it goes."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -70,8 +70,7 @@ class EmbeddedTeacher(Teacher):
         slots = self._new_slots() if self.model.plain_cache else None
         while True:
             if not waiting:
-                jobs, others = _next_window(planned)
-                yield from others
+                jobs = yield from _next_window(planned)
                 waiting.extend(Decoding(job, tokenizer) for job in jobs)
             if not waiting and not active:
                 return
@@ -144,14 +143,15 @@ def _advance(sequences: list[Decoding], states: States) -> None:
         sequence.advance(tokens[row], aux[row], final[row], ids[row], logprobs[row])
 
 
-def _next_window(planned: Iterator[Job | Sample | Skip]) -> tuple[list[Job], list[Sample | Skip]]:
-    jobs, others, tokens = [], [], 0
+def _next_window(planned: Iterator[Job | Sample | Skip]) -> Generator[Sample | Skip, None, list[Job]]:
+    """Returns the jobs. What needs no decoding is passed on at once, as it may be all of the traffic."""
+    jobs, tokens = [], 0
     for item in planned:
         if isinstance(item, Job):
             jobs.append(item)
             tokens += len(item.prompt)
         else:
-            others.append(item)
+            yield item
         if tokens >= SORTED_TOKENS:
             break
-    return sorted(jobs, key=lambda job: ((len(job.prompt) // 256).bit_length(), job.prompt)), others
+    return sorted(jobs, key=lambda job: ((len(job.prompt) // 256).bit_length(), job.prompt))

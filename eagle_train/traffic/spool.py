@@ -45,6 +45,9 @@ class Shelf:
         self._database = sqlite3.connect("")
         self._database.executescript("CREATE TABLE shelf (key, value); CREATE INDEX by_key ON shelf (key)")
 
+    def __bool__(self) -> bool:
+        return self._database.execute("SELECT 1 FROM shelf LIMIT 1").fetchone() is not None
+
     def put(self, key: str, value: Any) -> None:
         self._database.execute("INSERT INTO shelf VALUES (?, ?)", (key, pickle.dumps(value)))
 

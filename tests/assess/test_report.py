@@ -99,6 +99,32 @@ def test_ngram_drafts_by_hand():
     assert ngram_rounds(tokens, 7, 3) == [2, 0, 0] and ngram_rounds(tokens, 7, 1) == [1, 0, 0, 0]
 
 
+def scanned_rounds(tokens, prompt_length, k):
+    """N-gram drafting as an engine does it: search what is known, in every round."""
+    known, rounds = prompt_length + 1, []
+    while known < len(tokens):
+        seen = tokens[:known]
+        matches = (
+            seen[at + size : at + size + k]
+            for size in (4, 3, 2)
+            for at in range(known - size)
+            if seen[at : at + size] == seen[-size:]
+        )
+        drafts = next(matches, [])
+        rounds.append(max(n for n in range(len(drafts) + 1) if drafts[:n] == tokens[known : known + n]))
+        known += rounds[-1] + 1
+    return rounds
+
+
+def test_ngram_drafts_are_those_of_a_plain_scan():
+    chance = random.Random(0)
+    for _ in range(1000):
+        vocabulary = [0, *chance.sample(range(2**21), chance.choice([0, 1, 2, 8]))]
+        tokens = chance.choices(vocabulary, k=chance.choice([2, 3, 4, 5, 20, 80]))
+        case = tokens, chance.randrange(1, len(tokens)), chance.randint(1, 7)
+        assert ngram_rounds(*case) == scanned_rounds(*case)
+
+
 def test_intervals_cover_the_truth_as_often_as_they_claim():
     """Conversations differ, so intervals over single rounds would be far too narrow."""
     chance, covered = random.Random(0), 0

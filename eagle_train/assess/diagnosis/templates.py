@@ -27,11 +27,11 @@ def _ids(renderer: Renderer, request: Request) -> list[int] | None:
 def compare(
     used: Renderer, other: Renderer, requests: Sequence[Request], names: str, fix: str
 ) -> Iterator[Finding]:
-    pairs = [(_ids(used, request), _ids(other, request)) for request in requests if request.rendered is None]
-    if differing := [(a, b) for a, b in pairs if a and b and a != b]:
-        at = min(common_prefix(torch.tensor(a), torch.tensor(b)) for a, b in differing)
+    chats = [request for request in requests if request.rendered is None]
+    pairs = ((_ids(used, request), _ids(other, request)) for request in chats)
+    if at := [common_prefix(torch.tensor(a), torch.tensor(b)) for a, b in pairs if a and b and a != b]:
         message = (
-            f"{names} give different ids for {len(differing)} of {len(pairs)} prompts, first at token {at:,}."
+            f"{names} give different ids for {len(at)} of {len(chats)} prompts, first at token {min(at):,}."
         )
         yield Finding("template_mismatch", "error", message, f"{fix} {RETRAIN}")
 

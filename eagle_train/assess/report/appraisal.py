@@ -2,28 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from eagle_train.acceptance import Acceptance
 from eagle_train.assess.intervals import Group, gain_interval, length_interval
-from eagle_train.assess.report.ngram import ngram_rounds
+from eagle_train.assess.report.notes import ScoredReply
 from eagle_train.assess.report.speedup import round_cost
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.run.index import IndexedRequest
 from eagle_train.target.spec import TargetSpec
-from eagle_train.training.scoring import Scored, total
+from eagle_train.training.scoring import total
 
 WORTHWHILE_SPEEDUP = 1.1
 FEWEST_CONVERSATIONS = 10
 NAMES = {"head": "this head", "old_head": "the old head", "ngram": "n-gram drafting"}
-
-
-@dataclass(frozen=True)
-class ScoredReply:
-    scored: Scored
-    tokens: Sequence[int]
-    request: IndexedRequest
 
 
 def _summary(groups: Sequence[Group], k: int) -> dict[str, Any]:
@@ -48,15 +39,11 @@ def appraise(
     k: int,
     spec: HeadSpec,
     target: TargetSpec,
-    old: Mapping[str, list[int]] | None = None,
+    old: Mapping[str, Sequence[int]] | None = None,
 ) -> dict[str, Any]:
     """`old` has the rounds of the head that this one would replace, by request."""
     ours = _groups(replies, k)
-    others = {
-        "ngram": [
-            (r.request.conversation, ngram_rounds(r.tokens, r.scored.prompt_tokens, k)) for r in replies
-        ]
-    }
+    others = {"ngram": [(reply.request.conversation, reply.ngram_rounds) for reply in replies]}
     if old and (
         known := [(r.request.conversation, old[r.scored.key]) for r in replies if r.scored.key in old]
     ):

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eagle_train.assess.report.appraisal import ScoredReply, decide
+from eagle_train.assess.report.appraisal import decide
+from eagle_train.assess.report.notes import ScoredReply
 from eagle_train.assess.report.page import Coloured, coloured, write_page
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.engines.command_checks import command_findings

@@ -1,22 +1,32 @@
 """N-gram drafting, which needs no head: copy what followed the same tokens earlier."""
 
-from collections.abc import Sequence
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from eagle_train.acceptance import play_rounds
 
 LONGEST, SHORTEST = 4, 2
 """vLLM's `prompt_lookup_max` and `prompt_lookup_min`."""
 
 
-def ngram_rounds(tokens: Sequence[int], prompt_length: int, k: int) -> list[int]:
+def _sources(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each position, the end of the first earlier copy of the longest n-gram that ends there, or -1."""
+    sources, grams, base = np.full(len(tokens), -1), tokens, tokens.max() + 1
+    for size in range(2, LONGEST + 1):
+        _, first, grams = np.unique(grams[:-1] * base + tokens[size - 1 :], True, True)
+        if size >= SHORTEST:
+            np.copyto(
+                sources[size - 1 :], first[grams] + size - 1, where=first[grams] < np.arange(len(grams))
+            )
+    return sources
+
+
+def ngram_rounds(tokens: ArrayLike, prompt_length: int, k: int) -> list[int]:
     """The drafts accepted in each pass of the target. A pass for which nothing matched counts, with none."""
-    text, known, rounds = "".join(map(chr, tokens)), prompt_length + 1, []
-    while known < len(text):
-        accepted = 0
-        for size in range(min(LONGEST, known - 1), SHORTEST - 1, -1):
-            if (at := text.find(text[known - size : known], 0, known - 1)) >= 0:
-                drafts = text[at + size : min(at + size + k, known)]
-                while accepted < len(drafts) and text.startswith(drafts[: accepted + 1], known):
-                    accepted += 1
-                break
-        rounds.append(accepted)
-        known += accepted + 1
-    return rounds
+    ids = np.asarray(tokens, np.int64)
+    last = np.arange(prompt_length, len(ids) - 1)[:, None]
+    source, ahead = _sources(ids)[last], np.arange(1, k + 1)
+    drafted, wanted = source + ahead, last + ahead
+    right = ids.take(drafted, mode="clip") == ids.take(wanted, mode="clip")
+    right &= (source >= 0) & (drafted <= last) & (wanted < len(ids))
+    return play_rounds(right.cumprod(1).sum(1).tolist())

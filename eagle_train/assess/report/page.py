@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from eagle_train.assess.report.appraisal import NAMES, ScoredReply
+from eagle_train.assess.report.appraisal import NAMES
+from eagle_train.assess.report.notes import ScoredReply
 from eagle_train.files import atomic
 from eagle_train.target.tokenizer import GrowingText
 
@@ -15,8 +16,7 @@ Coloured = list[tuple[str, bool]]
 
 
 def coloured(reply: ScoredReply, k: int, decode: Callable[[Sequence[int]], str]) -> Coloured:
-    ids = reply.tokens[reply.scored.prompt_tokens :]
-    spans = [(1, False)]
+    ids, spans = reply.tokens, [(1, False)]
     for accepted in reply.scored.rounds[k]:
         spans += [(accepted, True), (1, False)]
     pieces, stop, text = [], 0, GrowingText(decode)

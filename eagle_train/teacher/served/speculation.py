@@ -24,9 +24,8 @@ WAVES, FEWEST_TIMED = 3, 8
 
 @dataclass(frozen=True)
 class Served:
-    """The server's replies, and its counters for just those replies."""
+    """The server's counters for just the replies that were asked for."""
 
-    results: list[Sample | Skip]
     counted: Acceptance
     foreign_tokens: int
 
@@ -67,20 +66,21 @@ class Speculation:
     generate: Callable[[Iterable[Request]], Iterator[Sample | Features | Skip]]
     plan: Callable[[Request], Job | Sample | Skip]
 
-    def serve(self, requests: Sequence[Request]) -> Served:
-        before, results = _steady_counters(self.server), []
-        with track("Serving", len(requests), "requests") as advance:
+    def serve(self, requests: Iterable[Request], count: int, take: Callable[[Sample | Skip], None]) -> Served:
+        """`take` gets each of the `count` results."""
+        before, ours = _steady_counters(self.server), 0
+        with track("Serving", count, "requests") as advance:
             for result in watch_faults(self.generate(requests), Sample):
                 if isinstance(result, Sample | Skip):
-                    results.append(result)
+                    ours += len(result.reply) if isinstance(result, Sample) else 0
+                    take(result)
                     advance(1)
         counters = _steady_counters(self.server).since(before)
-        ours = sum(len(result.reply) for result in results if isinstance(result, Sample))
         # A reply's last round can run past its end, and each check of the chat template makes one token.
-        slack = len(requests) * (len(counters.acceptance.accepted) + 1)
-        return Served(results, counters.acceptance, max(counters.generated - ours - slack, 0))
+        slack = count * (len(counters.acceptance.accepted) + 1)
+        return Served(counters.acceptance, max(counters.generated - ours - slack, 0))
 
-    def speed(self, requests: Sequence[Request], levels: Sequence[int]) -> list[dict[str, Any]]:
+    def speed(self, requests: Iterable[Request], levels: Sequence[int]) -> list[dict[str, Any]]:
         """Output tokens a second at each concurrency, on the same requests."""
         planned = (job for job in map(self.plan, requests) if isinstance(job, Job))
         jobs, rows = list(islice(planned, max(FEWEST_TIMED, WAVES * max(levels, default=0)))), []
