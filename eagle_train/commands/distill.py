@@ -22,6 +22,7 @@ from eagle_train.stages.export import export, training_summary
 from eagle_train.stages.fit import fit
 from eagle_train.stages.launch import Rendezvous, outside_launcher
 from eagle_train.stages.report import report
+from eagle_train.stages.restore import restore_head
 from eagle_train.stages.start import start
 from eagle_train.teacher.served.managed import managed_server
 
@@ -57,6 +58,8 @@ def _distill(
         requests = stack.enter_context(Requests(run, traffic, replay))
 
         begin(run, requests, states=states, training=training)
+        if training:
+            restore_head(run)
 
         for attempts_left in reversed(range(MOST_ATTEMPTS)):
             try:

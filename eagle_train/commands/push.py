@@ -11,8 +11,9 @@ from eagle_train.hub.publish import publish
 from eagle_train.hub.upload import check_access, destination
 from eagle_train.recipe.options import Location, Options, resolve
 from eagle_train.records import Finding
-from eagle_train.run.folder import StoredRun
+from eagle_train.run.folder import StoredRun, locked
 from eagle_train.stages.report import REPORT_VERSION
+from eagle_train.stages.restore import is_intact, restore_head
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import target_of
 
@@ -34,6 +35,9 @@ def push(
 ) -> dict[str, Any]:
     """Upload the head's own files and a card in one commit. The target is by default the one that the head names."""
     run = _run_of(Repository.at(head))
+    if run and not is_intact(run):
+        with locked(run.folder):
+            restore_head(run, mend=not dry_run)
     if run and recipe is None:
         inherited = run.recipe.flat("target") | {
             f"server.{key}": getattr(run.recipe.server, key) for key in ("args", "env")

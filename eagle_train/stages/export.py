@@ -1,22 +1,47 @@
 """Export the best checkpoint as the run's head."""
 
+import hashlib
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from eagle_train.drafts.folder import read_head
+from eagle_train.drafts.folder import StoredHead, read_head
 from eagle_train.errors import EagleTrainError
-from eagle_train.files import read_versioned, write_json
+from eagle_train.files import atomic, read_versioned, write_json
 from eagle_train.run.attempt import Run
-from eagle_train.training.checkpoints import Checkpoints
+from eagle_train.run.folder import StoredRun
+from eagle_train.training.checkpoints import Checkpoint, Checkpoints
 from eagle_train.training.tracking import read_metrics
 
-OUTCOME_VERSION = 1
+OUTCOME_VERSION = 2
+"""Version 1 has no `sha256`."""
+CONFIG, WEIGHTS = HEAD_FILES = "config.json", "model.safetensors"
+
+
+def sha256(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_outcome(run: StoredRun, outcome: dict[str, Any], head: Path) -> None:
+    digests = {name: sha256(head / name) for name in HEAD_FILES}
+    write_json(run.folder / "outcome.json", {**outcome, "version": OUTCOME_VERSION, "sha256": digests})
+
+
+def trained_head(run: StoredRun, checkpoint: Checkpoint | None) -> StoredHead:
+    """A checkpoint leaves out the frozen weights, which `start/` has."""
+    head = read_head(run.folder / "start", run.tensors)
+    weights = checkpoint.weights if checkpoint else {}
+    return replace(
+        head, weights=head.weights | {name: value.to(head.dtype) for name, value in weights.items()}
+    )
 
 
 def export(run: Run, steps: int) -> None:
     """Leaves `outcome.json`, then `head/`. A continued head that gained nothing on the validation split stays as it was."""
-    init = run.recipe.head.init
-    head = read_head(run.folder / "start", run.tensors)
+    init, best, head = run.recipe.head.init, None, None
     outcome: dict[str, Any] = {"steps": steps, "best_step": 0, "kept_old_head": False}
     if steps:
         checkpoints = Checkpoints(run.folder / "checkpoints")
@@ -29,17 +54,15 @@ def export(run: Run, steps: int) -> None:
         outcome |= {"best_step": best.step, "validation_acceptance_length": best.validation}
         if init and old["on_its_own_layers"] and best.validation <= old["validation"]:
             head, outcome["kept_old_head"] = read_head(init, run.tensors), True
-        else:
-            trained = {name: value.to(head.dtype) for name, value in best.weights.items()}
-            head = replace(head, weights=head.weights | trained)
-    write_json(run.folder / "outcome.json", {"version": OUTCOME_VERSION, **outcome})
-    head.write(run.folder / "head")
+    with atomic(run.folder / "head") as partial:
+        (head or trained_head(run, best)).write(partial)
+        write_outcome(run, outcome, partial)
 
 
 def training_summary(run: Run) -> dict[str, Any]:
     folder = run.folder
-    outcome = read_versioned(folder / "outcome.json", OUTCOME_VERSION)
-    del outcome["version"]
+    stored = read_versioned(folder / "outcome.json", OUTCOME_VERSION)
+    outcome = {name: value for name, value in stored.items() if name not in ("version", "sha256")}
     key = "validation_acceptance_length"
     curve = [
         {"step": row["step"], "acceptance_length": row[key]} for row in read_metrics(folder) if key in row
