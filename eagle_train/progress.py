@@ -50,6 +50,7 @@ class _Watchdog:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._heard = 0.0
+        self.relieved = False
 
     def hear(self, _: object = None) -> bool:
         self._heard = time.monotonic()
@@ -75,7 +76,7 @@ class _Watchdog:
             with self._changed:
                 self._changed.wait(SECONDS_OF_SILENCE / 60 if self._waits else None)
                 waits = list(self._waits)
-            if time.monotonic() - self._heard >= SECONDS_OF_SILENCE:
+            if not self.relieved and time.monotonic() - self._heard >= SECONDS_OF_SILENCE:
                 self._speak(waits)
 
     def _speak(self, waits: list[_Wait]) -> None:
@@ -84,8 +85,8 @@ class _Watchdog:
             waits = [wait for wait in waits if wait.any_rank and now - wait.since >= SECONDS_OF_SILENCE]
         # A wait that has only just begun did not cause the silence.
         waits = [wait for wait in waits if now - wait.since >= SECONDS_OF_SILENCE / 10]
-        specific = [wait for wait in waits if not wait.is_bar] or waits
-        if not (innermost := {wait.thread: wait for wait in specific}.values()):
+        waits = list({wait.thread: wait for wait in waits}.values())
+        if not (innermost := [wait for wait in waits if not wait.is_bar] or waits):
             return
         names = dict.fromkeys(wait.what if isinstance(wait.what, str) else wait.what() for wait in innermost)
         what = ", and for ".join(list(names)[:3])
@@ -109,6 +110,17 @@ def waiting(what: str | Callable[[], str], *, any_rank: bool = False) -> Iterato
     """
     with _watchdog.watch(_Wait(what, any_rank)):
         yield
+
+
+@contextmanager
+def child_speaks() -> Iterator[None]:
+    """While a child process writes to our stderr, and names its own waits."""
+    _watchdog.relieved = True
+    try:
+        yield
+    finally:
+        _watchdog.hear()
+        _watchdog.relieved = False
 
 
 def _status(done: float, fresh: float, total: float, unit: str, seconds: float) -> str:

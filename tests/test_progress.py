@@ -1,14 +1,18 @@
 """A long silence is broken by what is being waited for."""
 
 import logging
+import os
+import sys
 import threading
 import time
 
 import pytest
 from rich.console import Console
 
+import eagle_train
 from eagle_train import progress
-from eagle_train.progress import log, track, waiting
+from eagle_train.progress import child_speaks, log, track, waiting
+from tests.support import tiny
 
 SILENCE = 0.3
 
@@ -69,7 +73,7 @@ def test_a_stalled_bar_names_itself_unless_other_threads_know_better(said):
         with waiting(what):
             over.wait()
 
-    with track("Training", 2000, "steps", done=1200) as advance:
+    with waiting("the command"), track("Training", 2000, "steps", done=1200) as advance:
         advance(1)
         until(said)
         for what in ("a server", "a server", "a disk"):
@@ -90,3 +94,47 @@ def test_a_rank_above_0_is_heard_only_about_what_rank_0_cannot_know(said, monkey
             until(said)
     assert time.monotonic() - started >= SILENCE
     assert [line.split(" (")[0] for line in said] == ["Rank 3 is waiting for a server"]
+
+
+def test_a_parent_is_quiet_while_its_child_speaks(said):
+    with waiting("the command"):
+        with child_speaks():
+            time.sleep(3 * SILENCE)
+        assert not said
+        until(said)
+
+
+def heard(said, start):
+    return any(line.startswith(f"Waiting for {start}") for line in said)
+
+
+def test_a_command_names_itself_where_nothing_within_it_does(said, monkeypatch):
+    monkeypatch.setattr("eagle_train.commands.recipes.built_in", lambda: until(said) or {})
+    eagle_train.recipes()
+    assert heard(said, "`recipes` to finish")
+
+
+def test_traffic_that_is_slow_to_come_is_named(said, monkeypatch, tmp_path):
+    rows, (read, write) = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(3)), os.pipe()
+
+    def feed():
+        deadline = time.monotonic() + 20
+        while not heard(said, "the traffic to be read") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.write(write, rows.read_bytes())
+        os.close(write)
+
+    with os.fdopen(read) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        threading.Thread(target=feed).start()
+        eagle_train.ingest("-", out=tmp_path / "out.jsonl")
+    assert heard(said, "the traffic to be read")
+
+
+def test_a_launched_server_that_is_slow_to_start_is_named(said, target, tmp_path):
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(3))
+    command = [sys.executable, "-c", "import time; time.sleep(2)"]
+    settings = {"server.launch": True, "server.command": command}
+    with pytest.raises(eagle_train.EagleTrainError, match="while starting"):
+        eagle_train.capture(target=target, traffic=traffic, out=tmp_path / "run", settings=settings)
+    assert heard(said, f"vLLM to start; its log is {tmp_path}/run/vllm.log")

@@ -74,14 +74,16 @@ def execute(
 
     The function comes by name because its import is slow, and may be interrupted or fail like the call.
     """
-    from eagle_train.progress import show_messages
+    from eagle_train.progress import show_messages, waiting
 
     show_messages(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with explained(debug), redirect_stdout(sys.stderr):
             keywords = _keywords(flags)
-            result = getattr(eagle_train, function)(**keywords)
+            with waiting("Python to load the libraries"):
+                command = getattr(eagle_train, function)
+            result = command(**keywords)
     finally:
         signal.signal(signal.SIGTERM, before)
     if result:

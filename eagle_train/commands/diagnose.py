@@ -7,10 +7,12 @@ from eagle_train.assess.diagnosis.investigate import investigate
 from eagle_train.assess.diagnosis.metrics import read_intervals
 from eagle_train.assess.diagnosis.signatures import judge
 from eagle_train.errors import InputError
+from eagle_train.progress import waiting
 from eagle_train.recipe.options import Location, Locations, Options, listed
 from eagle_train.records import Finding
 
 
+@waiting("`diagnose` to finish")
 def diagnose(
     head: Location | None = None,
     *,

@@ -8,6 +8,7 @@ from eagle_train.engines.findings import for_any_engine
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.hub.publish import publish
 from eagle_train.hub.upload import check_access
+from eagle_train.progress import waiting
 from eagle_train.recipe.options import Location, Locations, Options, listed
 from eagle_train.records import Finding
 from eagle_train.run.attempt import Run
@@ -116,6 +117,7 @@ def _check_inputs(
         )
 
 
+@waiting("`distill` to finish")
 def distill(
     recipe: Location | None = None,
     *,
@@ -129,6 +131,7 @@ def distill(
     return _distill("report", recipe, out, traffic, replay, from_run, options)
 
 
+@waiting("`regenerate` to finish")
 def regenerate(
     recipe: Location | None = None,
     *,
@@ -142,6 +145,7 @@ def regenerate(
     return _distill("regenerate", recipe, out, traffic, replay, from_run, options)
 
 
+@waiting("`capture` to finish")
 def capture(
     recipe: Location | None = None,
     *,
@@ -155,6 +159,7 @@ def capture(
     return _distill("capture", recipe, out, traffic, replay, from_run, options)
 
 
+@waiting("`train` to finish")
 def train(
     recipe: Location | None = None,
     *,

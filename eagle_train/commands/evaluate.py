@@ -15,7 +15,7 @@ from eagle_train.assess.scorer import Scorer, unwatched
 from eagle_train.assess.serving import against_server
 from eagle_train.drafts.folder import read_head, weight_findings
 from eagle_train.errors import InputError
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.recipe.options import Location, Locations, Options, listed
 from eagle_train.records import Request
 from eagle_train.run import splits
@@ -35,6 +35,7 @@ def _page(report: Location) -> Path:
     return page
 
 
+@waiting("`eval` to finish")
 def evaluate(
     head: Location,
     *,

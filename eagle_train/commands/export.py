@@ -10,7 +10,7 @@ from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import read_head
 from eagle_train.drafts.interface import Layout
 from eagle_train.errors import InputError
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.recipe.options import Location
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import read_tensors
@@ -27,6 +27,7 @@ def _embedding(target: Location) -> Tensor | None:
         return None
 
 
+@waiting("`export` to finish")
 def export(
     head: Location, *, out: Location, layout: Layout = "flat", target: Location | None = None
 ) -> dict[str, Any]:

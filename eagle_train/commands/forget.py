@@ -7,7 +7,7 @@ import numpy as np
 
 from eagle_train.errors import InputError
 from eagle_train.files import remove
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.recipe.options import Location, listed
 from eagle_train.run.folder import StoredRun, locked
 from eagle_train.run.status import set_training_aside
@@ -15,6 +15,7 @@ from eagle_train.store.keys import as_text
 from eagle_train.teacher.served.managed import STATES_FOLDER
 
 
+@waiting("`forget` to finish")
 def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
     """Erase the replies and states of conversations, by id, and keep them out of this run from now on."""
     folder, ids = StoredRun.existing(run).folder, set(listed(conversations))

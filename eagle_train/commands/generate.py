@@ -8,6 +8,7 @@ from typing import Any, Unpack, get_args
 from eagle_train.acceptance import Acceptance
 from eagle_train.drafts.folder import read_head
 from eagle_train.errors import InputError
+from eagle_train.progress import waiting
 from eagle_train.recipe.options import Location, Options, resolve
 from eagle_train.records import Request, Skip
 from eagle_train.runtime.speculate import Drafting, Generation, Rule, speculate
@@ -41,6 +42,7 @@ def _generation(jobs: JobMaker, index: int, prompt: str) -> Generation:
     return Generation(job.prompt, replace(job.sampling, max_tokens=job.max_tokens, seed=job.seed))
 
 
+@waiting("`generate` to finish")
 def generate(
     head: Location,
     *,

@@ -8,6 +8,7 @@ from typing import Any
 
 from eagle_train.errors import InputError
 from eagle_train.files import atomic
+from eagle_train.progress import waiting
 from eagle_train.recipe.options import listed, resolve
 from eagle_train.traffic import open_traffic
 from eagle_train.traffic.containers.paths import expand
@@ -21,6 +22,7 @@ def _check_output(out: Path, paths: list[str]) -> None:
         raise InputError(f"--out {out} is one of the files to read", "Write it somewhere else.")
 
 
+@waiting("`ingest` to finish")
 def ingest(
     paths: Sequence[str | Path] | str | Path,
     *,

@@ -16,7 +16,7 @@ from eagle_train.engines.command_checks import command_findings
 from eagle_train.engines.command_lines import extraction_line, serve_command
 from eagle_train.engines.findings import engine_findings
 from eagle_train.errors import InputError
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
 from eagle_train.records import Sample
@@ -79,6 +79,7 @@ def _size_up(
     return workload, vocabulary.sized(spec, recipe.head, distinct), check
 
 
+@waiting("`plan` to finish")
 def plan(
     recipe: Location | None = None,
     *,

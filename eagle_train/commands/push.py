@@ -9,6 +9,7 @@ from eagle_train.errors import InputError
 from eagle_train.files import read_versioned
 from eagle_train.hub.publish import publish
 from eagle_train.hub.upload import check_access, destination
+from eagle_train.progress import waiting
 from eagle_train.recipe.options import Location, Options, resolve
 from eagle_train.records import Finding
 from eagle_train.run.folder import StoredRun, locked
@@ -24,6 +25,7 @@ def _run_of(head: Repository) -> StoredRun | None:
     return run if head.local and folder.name == "head" and (run := StoredRun(folder.parent)).exists else None
 
 
+@waiting("`push` to finish")
 def push(
     head: Location,
     repo: str,

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from eagle_train.progress import waiting
 from eagle_train.recipe.load import built_in, locate
 
 
+@waiting("`recipes` to finish")
 def recipes(name: str | None = None) -> dict[str, Any]:
     """Each one's first comment under `recipes`; or, given a name, that recipe's `text`."""
     if name is not None:

@@ -13,6 +13,7 @@ from eagle_train.drafts.folder import StoredHead, read_head, weight_findings
 from eagle_train.engines.command_checks import command_findings
 from eagle_train.engines.findings import config_findings, for_any_engine
 from eagle_train.errors import HeadError
+from eagle_train.progress import waiting
 from eagle_train.recipe.load import shipped
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
@@ -73,6 +74,7 @@ def _on_the_server(
     return result | {"max_model_len": speculation.context}, findings
 
 
+@waiting("`verify` to finish")
 def verify(
     head: Location,
     *,

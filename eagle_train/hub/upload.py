@@ -11,6 +11,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from eagle_train.drafts.kinds import any_head, kind_in
 from eagle_train.errors import EagleTrainError, HeadError, InputError, first_line
+from eagle_train.progress import waiting
 from eagle_train.recipe.model import HubSettings
 from eagle_train.target.repository import Repository
 
@@ -94,6 +95,7 @@ def licence_of(model: str) -> str | None:
     return None
 
 
+@waiting("the upload to the Hub")
 def upload(
     settings: HubSettings, files: Mapping[str, Path | bytes], message: str
 ) -> tuple[str, bool, list[str]]:

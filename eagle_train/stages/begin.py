@@ -5,7 +5,7 @@ from eagle_train.drafts.kinds import kind_of
 from eagle_train.engines.command_checks import check_extraction, command_findings
 from eagle_train.engines.findings import refuse_what_needs_a_later_vllm
 from eagle_train.engines.vllm_versions import vllm_findings
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import READING, StoredRun
@@ -17,6 +17,7 @@ from eagle_train.sizing.capacity import refuse_what_cannot_fit
 from eagle_train.target.tensors import read_tensors
 
 
+@waiting("the run to be checked and indexed")
 def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None:
     """Leaves `run.json`, the index and `target/`. Nothing is written before the last refusal."""
     status.check_settings(run)

@@ -8,7 +8,7 @@ from typing import Any
 
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.processes import release_memory
-from eagle_train.progress import log, track
+from eagle_train.progress import log, track, waiting
 from eagle_train.records import Features, Sample, Skip
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
@@ -25,6 +25,7 @@ from eagle_train.teacher.interface import Needs, Teacher
 PREFLIGHT_REQUESTS = 32
 
 
+@waiting("the replies and states to be stored")
 def make_data(run: Run, requests: Requests, *, states: bool) -> None:
     """Leaves `replies/` and, with `states`, `features/`. One teacher makes both, in one pass where it can."""
     run.journal.tree.mend()

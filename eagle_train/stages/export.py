@@ -8,6 +8,7 @@ from typing import Any
 from eagle_train.drafts.folder import StoredHead, read_head
 from eagle_train.errors import EagleTrainError
 from eagle_train.files import atomic, read_versioned, write_json
+from eagle_train.progress import waiting
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import StoredRun
 from eagle_train.training.checkpoints import Checkpoint, Checkpoints
@@ -39,6 +40,7 @@ def trained_head(run: StoredRun, checkpoint: Checkpoint | None) -> StoredHead:
     )
 
 
+@waiting("the head to be written")
 def export(run: Run, steps: int) -> None:
     """Leaves `outcome.json`, then `head/`. A continued head that gained nothing on the validation split stays as it was."""
     init, best, head = run.recipe.head.init, None, None

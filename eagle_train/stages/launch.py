@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from eagle_train.errors import EagleTrainError
 from eagle_train.files import read_json
 from eagle_train.processes import end_with_parent, free_port
+from eagle_train.progress import child_speaks, waiting
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.trainer import fit_here
 from eagle_train.training.backend import launched, rank_count
@@ -22,13 +24,18 @@ WAIT_FOR_DATA = timedelta(days=20)
 WAIT_FOR_A_STEP = timedelta(minutes=30)
 SECONDS_TO_SAVE = 300
 ERROR_FILE = ".rank-error.json"
+STARTED = "Rank 0 has started."
 
 
 class Rendezvous:
     """Where the ranks wait, for days if need be, while rank 0 makes the data. No GPU is held until they leave."""
 
     def __init__(self) -> None:
-        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=WAIT_FOR_A_STEP))
+        self._speaks = os.environ.get("LOCAL_RANK") == "0"
+        """For its node, whose log may be the only one that somebody reads."""
+        address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        with waiting(f"the ranks to meet at {address}", any_rank=self._speaks):
+            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=WAIT_FOR_A_STEP))
         self.store = dist.PrefixStore(f"eagle-train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self.verdict = ""
 
@@ -37,10 +44,12 @@ class Rendezvous:
         if not self.rank and not self.verdict:
             self.verdict = verdict
             self.store.set("verdict", verdict)
-            self.store.wait([f"heard/{rank}" for rank in range(1, self.size)], WAIT_FOR_A_STEP)
+            with waiting("the other ranks to start"):
+                self.store.wait([f"heard/{rank}" for rank in range(1, self.size)], WAIT_FOR_A_STEP)
 
     def follow(self, folder: Path) -> None:
-        self.store.wait(["verdict"], WAIT_FOR_DATA)
+        with waiting("rank 0 to make the data", any_rank=self._speaks):
+            self.store.wait(["verdict"], WAIT_FOR_DATA)
         verdict = self.store.get("verdict").decode()
         self.store.set(f"heard/{self.rank}", "")
         if verdict == "failed":
@@ -88,6 +97,7 @@ def start_ranks(run: StoredRun) -> None:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_SAVE),
     } | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     with log_file.open("ab") as log:
+        earlier = log.tell()
         # The ranks' stdout is our stderr, and carries rank 0's progress alone.
         process = subprocess.Popen(
             [*command, "-m", "eagle_train.stages.rank", str(run.folder)],
@@ -98,10 +108,17 @@ def start_ranks(run: StoredRun) -> None:
             preexec_fn=end_with_parent,
         )
     try:
-        status = process.wait()
+        with waiting(f"the ranks to start; their log is {log_file}"), log_file.open("rb") as said:
+            while process.poll() is None and STARTED.encode() not in os.pread(
+                said.fileno(), 1 << 20, earlier
+            ):
+                time.sleep(0.2)
+        with child_speaks():
+            status = process.wait()
     except KeyboardInterrupt:
         process.terminate()
-        process.wait()
+        with waiting("the ranks to save a checkpoint and stop"):
+            process.wait()
         raise
     if status and error_file.exists() and error_file.stat().st_size:
         raise EagleTrainError(**read_json(error_file, f"Read {log_file}."))

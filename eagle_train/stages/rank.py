@@ -10,8 +10,8 @@ from pathlib import Path
 
 from eagle_train.errors import EagleTrainError, failure_of
 from eagle_train.processes import end_with_parent
-from eagle_train.progress import console, show_messages
-from eagle_train.stages.launch import ERROR_FILE, Rendezvous
+from eagle_train.progress import console, show_messages, waiting
+from eagle_train.stages.launch import ERROR_FILE, STARTED, Rendezvous
 
 
 def _leave_word(folder: Path, error: EagleTrainError) -> None:
@@ -25,10 +25,13 @@ def main(folder: Path) -> None:
     # Progress keeps the real stdout. What DeepSpeed prints there goes to the log with stderr.
     console.file = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    show_messages(logging.INFO if os.environ["RANK"] == "0" else logging.ERROR)
+    if os.environ["RANK"] == "0":
+        print(STARTED, file=sys.stderr, flush=True)
     rendezvous = Rendezvous()
-    show_messages(logging.ERROR if rendezvous.rank else logging.INFO)
     try:
-        rendezvous.follow(folder) if rendezvous.rank else rendezvous.train(folder)
+        with waiting("training to finish"):
+            rendezvous.follow(folder) if rendezvous.rank else rendezvous.train(folder)
     except Exception as error:
         _leave_word(folder, failure_of(error))
         raise

@@ -14,6 +14,7 @@ from eagle_train.drafts.folder import StoredHead, read_head, weight_findings
 from eagle_train.drafts.vocabulary import ENOUGH_COVERAGE, coverage
 from eagle_train.errors import failure_of
 from eagle_train.files import read_versioned, write_json
+from eagle_train.progress import waiting
 from eagle_train.records import Finding
 from eagle_train.run import splits, status
 from eagle_train.run.attempt import Run
@@ -84,6 +85,7 @@ def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any],
     return result | appraise(replies, k, head.config.spec, run.target, run.start()["old_rounds"]), replies
 
 
+@waiting("the report")
 def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
     """Leaves `report.html`, then `report.json`. The head is measured once, and judged at every call: the engine
     that will serve it may have changed."""

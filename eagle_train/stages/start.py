@@ -14,7 +14,7 @@ from eagle_train.drafts.kinds import kind_of
 from eagle_train.drafts.vocabulary import grown_output_layer
 from eagle_train.errors import InputError
 from eagle_train.files import write_json
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.records import Features, Hyperparameters
 from eagle_train.run import splits
 from eagle_train.run.attempt import Run
@@ -94,6 +94,7 @@ def _continued(run: Run, init: str, counts: Tensor) -> tuple[StoredHead, dict[st
     return head, {"old_head": facts, "old_rounds": rounds}
 
 
+@waiting("the draft vocabulary and the head's first weights")
 def start(run: Run) -> None:
     """Leaves `start/`, then `start.json`. From then on the training settings and data are fixed."""
     for split in ("train", "validation", "test"):

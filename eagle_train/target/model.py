@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from eagle_train.errors import InputError, first_line
 from eagle_train.ops import linear
 from eagle_train.ops.devices import without_cudnn
+from eagle_train.progress import waiting
 from eagle_train.recipe.model import TargetSettings
 from eagle_train.target.overrides import TEXT_KEYS
 from eagle_train.target.spec import TargetSpec
@@ -64,6 +65,7 @@ def _override(config: Any, overrides: dict[str, Any]) -> None:
             setattr(config, key, copy.deepcopy(value))
 
 
+@waiting("the target to load", any_rank=True)
 def _load(spec: TargetSpec, settings: TargetSettings, device: str, most_bytes: float) -> Any:
     repository = spec.repository
     source = {"revision": repository.revision, "trust_remote_code": settings.trust_remote_code}

@@ -9,6 +9,7 @@ from huggingface_hub import errors as hub_errors
 
 from eagle_train.errors import InputError, first_line
 from eagle_train.files import read_json
+from eagle_train.progress import waiting
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Repository:
         if self.local:
             return path if (path := Path(self.name, name)).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+            with waiting(f"{name} of {self} to download"):
+                return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except hub_errors.GatedRepoError as error:

@@ -13,7 +13,7 @@ from eagle_train.errors import InputError
 from eagle_train.files import digest
 from eagle_train.ops.devices import gpu_is_full, own_device
 from eagle_train.ops.linear import unrounded
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.target.dequantize import read_matrix
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
@@ -132,6 +132,7 @@ def wrong_tokens(logits: Tensor, reply: list[int], margin: float = ROUNDING_MARG
     return (~(shortfall <= margin * logits.std(-1))).tolist()
 
 
+@waiting("the target's embedding and output layer to be read")
 def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> TargetTensors:
     """From the target's checkpoint, or from a copy of the three in `repository`."""
     repository = repository or spec.repository

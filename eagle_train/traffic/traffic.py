@@ -12,7 +12,7 @@ import numpy as np
 
 from eagle_train.errors import EagleTrainError, InputError, first_line
 from eagle_train.files import digest
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.recipe.traffic import TrafficSettings
 from eagle_train.records import PROMPT_SWITCHES, Request, Sampling
 from eagle_train.traffic.arrays import copies
@@ -155,7 +155,8 @@ def open_traffic(
     with closing(Spool()) as spool:
         reading = Reading(spool, settings, as_sent)
         try:
-            index = reading.read(paths)
+            with waiting(lambda: f"the traffic to be read, at file {reading.files:,}"):
+                index = reading.read(paths)
         except (OSError, sqlite3.OperationalError) as error:
             raise EagleTrainError(
                 f"Cannot keep a working copy of the traffic in {tempfile.gettempdir()}: {first_line(error)}",

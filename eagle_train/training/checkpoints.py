@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle_train.files import atomic, check_version
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 
 CHECKPOINT_VERSION = 1
 WEIGHT = "weight/"
@@ -44,6 +44,7 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
     return checksum
 
 
+@waiting("a checkpoint to be written")
 def _write(path: Path, saved: Checkpoint) -> None:
     notes = {
         "version": CHECKPOINT_VERSION,
@@ -55,6 +56,7 @@ def _write(path: Path, saved: Checkpoint) -> None:
         save_file(saved.tensors, partial, {"checkpoint": json.dumps(notes)})
 
 
+@waiting("a checkpoint to be read", any_rank=True)
 def _read(path: Path) -> Checkpoint | None:
     try:
         file: Any = safe_open(path, "pt")

@@ -15,7 +15,7 @@ import torch
 from eagle_train.acceptance import Acceptance
 from eagle_train.errors import EagleTrainError
 from eagle_train.processes import stop_requested
-from eagle_train.progress import log, track
+from eagle_train.progress import log, track, waiting
 from eagle_train.recipe.model import Recipe
 from eagle_train.training.backend import Backend, MicroBatch
 from eagle_train.training.checkpoints import Checkpoint, Checkpoints
@@ -126,7 +126,10 @@ class Trainer:
         backend, started = self.backend, time.monotonic()
         rate = backend.hyper.learning_rate * rate_factor(step - 1, len(self.steps), backend.hyper.warmup)
         backend.optimizer.schedule(rate, step)
-        loss, counts, norm = backend.step(batches)
+        with waiting(
+            f"step {step:,}" + f", on this rank or another of the {backend.ranks}" * (backend.ranks > 1)
+        ):
+            loss, counts, norm = backend.step(batches)
         mean_loss, (right, labels) = float(backend.sum(loss)), backend.sum(counts).tolist()
         self._require(
             math.isfinite(mean_loss) and 0 <= float(norm) < math.inf, "The loss or its gradient is", step
@@ -148,6 +151,7 @@ class Trainer:
                 f"Train again with a lower train.learning_rate, using --from {self.folder} and a new --out.",
             )
 
+    @waiting("the validation split to be scored")
     def _validate(self) -> float:
         """Shared out as a step is, so a session's turns share their history here too."""
         backend, k, head = self.backend, self.recipe.eval.k, self.backend.objective.head

@@ -15,6 +15,7 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from torch import Tensor, nn
 
 from eagle_train.drafts.packing import PackedBatch
+from eagle_train.progress import waiting
 from eagle_train.recipe.model import ComputeSettings
 from eagle_train.training.backend import Backend
 from eagle_train.training.objective import Objective
@@ -55,6 +56,7 @@ class InOneOrder(nn.Module):
         return _Handover.apply(loss.detach(), gradients, *parameters), counts
 
 
+@waiting("the ranks to connect to each other")
 def join_ranks(store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> None:
     """Start the process group. DeepSpeed would clone it for the gradients, with NCCL's 10 minutes for a limit."""
     import deepspeed.ops
@@ -114,6 +116,7 @@ class ZeroPartition(Partition):
 
 
 class ZeroBackend(Backend):
+    @waiting("DeepSpeed to start on every rank")
     def _prepare(self, objective: Objective, compute: ComputeSettings) -> None:
         bfloat16 = self.dtype == torch.bfloat16
         plugin = DeepSpeedPlugin(
@@ -130,6 +133,7 @@ class ZeroBackend(Backend):
         self.model, _ = self.accelerator.prepare(InOneOrder(objective), self.optimizer)
         self.optimizer.restore(masters)
 
+    @waiting("the other ranks")
     def sum(self, values: Tensor) -> Tensor:
         values = values.to(self.device, copy=True)
         dist.all_reduce(values)

@@ -13,7 +13,7 @@ from eagle_train.engines.command_lines import extraction_command, startable
 from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.files import remove
 from eagle_train.processes import end_with_parent, free_port
-from eagle_train.progress import log
+from eagle_train.progress import log, waiting
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.served.http import Fault, Server
@@ -81,7 +81,7 @@ def managed_server(
             raise InputError(f"Cannot start {arguments[0]}: {error.strerror}", fix) from error
     try:
         url = f"http://127.0.0.1:{port}"
-        with closing(Server(url, recipe.server)) as server:
+        with closing(Server(url, recipe.server)) as server, waiting(f"vLLM to start; its log is {log_file}"):
             _wait_until_ready(process, server, log_file)
         yield url
     finally:
