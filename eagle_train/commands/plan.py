@@ -24,6 +24,7 @@ from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm
 from eagle_train.sizing import capacity, estimate
+from eagle_train.sizing.ranks import idle_findings
 from eagle_train.sizing.workload import Workload, measure_workload
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec, target_of
@@ -122,6 +123,7 @@ def plan(
         + command_findings(settings, target, spec, vllm=vllm)
         + capacity.disk_findings(disk, folder)
         + capacity.memory_findings(settings, spec, workload)
+        + (idle_findings(settings, spec, workload.examples) if workload else [])
         + prompt_findings(check)
     )
     return {

@@ -20,6 +20,7 @@ from eagle_train.records import Finding, Request
 from eagle_train.run import splits
 from eagle_train.run.attempt import Run
 from eagle_train.sizing import estimate
+from eagle_train.sizing.ranks import idle_findings
 from eagle_train.sizing.workload import Workload, measure_workload
 from eagle_train.training.backend import launched, rank_count, uses_deepspeed
 from eagle_train.training.zero_config import zero_config
@@ -140,3 +141,7 @@ def refuse_what_cannot_fit(run: Run, requests: Iterable[Request], *, states: boo
             finding.message,
             finding.fix,
         )
+    # With stored samples, `requests` are only some of the run's. `fit` looks at all of them.
+    if training and not stored and not run.source:
+        for finding in idle_findings(recipe, spec, workload.examples):
+            log.warning("If replies have up to %d tokens: %s %s", ASSUMED_REPLY, finding.message, finding.fix)
