@@ -7,7 +7,6 @@ The real ranks run on this machine's CPU, with one thread each, under DeepSpeed'
 import argparse
 import json
 import os
-import statistics
 import tempfile
 import time
 import tracemalloc
@@ -122,6 +121,11 @@ def states_of(step: Examples, teacher: torch.Tensor) -> SimpleNamespace:
     return SimpleNamespace(ahead=1, start=lambda keys: lambda: [samples[key] for key in keys])
 
 
+def clocks() -> np.ndarray:
+    """The second stands still while this process waits, be it for the other rank or for a core."""
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def take_turns(number: int, folder: Path, hyper: Hyperparameters, turns: int, barrier: Barrier) -> None:
     """Process 2 takes each step alone, and then processes 0 and 1 take it together."""
     os.dup2(2, 1)  # DeepSpeed prints there.
@@ -138,9 +142,9 @@ def take_turns(number: int, folder: Path, hyper: Hyperparameters, turns: int, ba
         for own_turn in (alone, not alone) * turns:
             barrier.wait()
             if own_turn:
-                started = time.perf_counter()
+                started = clocks()
                 backend.step(load_batches(states, [step], 0, backend, RECIPE.compute.micro_batch_tokens))
-                seconds[name].append(time.perf_counter() - started)
+                seconds[name].append((clocks() - started).tolist())
     (folder / f"{number}.json").write_text(json.dumps(seconds))
 
 
@@ -151,16 +155,16 @@ def measured(turns: int) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         barrier = torch.multiprocessing.get_context("spawn").Barrier(3)
         torch.multiprocessing.spawn(take_turns, (Path(folder), hyper, turns, barrier), 3)
-        seconds = [json.loads(Path(folder, f"{number}.json").read_text()) for number in (2, 0)]
+        seconds = [json.loads(Path(folder, f"{number}.json").read_text()) for number in range(3)]
     scaling, rows = Scaling(SMALL_HEAD, hyper, RECIPE.compute.micro_batch_tokens), []
     for name, conversations in REAL_STEPS.items():
-        one, two = (statistics.median(each[name]) for each in seconds)
-        model = scaling.speedup([traffic(conversations)], 2)
+        *ranks, alone = (np.median(each[name], 0) for each in seconds)
+        by_the_clock, by_cpu_time = alone / np.max(ranks, 0)
         figures = {
-            "one_rank_seconds": one,
-            "two_ranks_seconds": two,
-            "measured": one / two,
-            "modelled": model,
+            "one_rank_seconds": alone[0],
+            "modelled": scaling.speedup([traffic(conversations)], 2),
+            "by_the_clock": by_the_clock,
+            "by_cpu_time": by_cpu_time,
         }
         rows.append({"step": name} | {key: round(value, 2) for key, value in figures.items()})
     return rows
