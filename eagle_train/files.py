@@ -32,10 +32,14 @@ def _sync(path: Path) -> None:
             os.fsync(stream.fileno())
 
 
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
 @contextmanager
 def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
     """Yield a name at which to write a file, or a folder of files, that then becomes `path`."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = partial_of(path)
     remove(partial)
     try:
         yield partial

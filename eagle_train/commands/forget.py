@@ -32,6 +32,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
         erased, kept = list(as_text(index.keys[rows])), index.only(~rows)
         opened.upgrade()
         opened.store.tidy()
+        opened.mend_tokens()
         # Samples that the index no longer names cannot be told from this conversation's, so they go too.
         opened.store.keep_only(kept.keys)
         opened.journal.keep_only(kept.keys)

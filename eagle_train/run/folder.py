@@ -96,6 +96,11 @@ class StoredRun:
         self.journal.upgrade()
         self.store.upgrade()
 
+    def mend_tokens(self) -> None:
+        """Where the journal's or the store's are damaged, the other may have them."""
+        self.journal.tree.mend()
+        self.store.tree.mend(self.journal.tokens_of)
+
     @staticmethod
     def existing(folder: Location) -> "StoredRun":
         run = StoredRun(Path(folder).expanduser().resolve())

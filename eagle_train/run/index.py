@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from zipfile import BadZipFile
@@ -56,6 +57,9 @@ class Kind(NamedTuple):
     temperature: float | None
 
 
+_kind_of = attrgetter(*Kind._fields)
+
+
 def _as_array(value: Any) -> NDArray[np.uint8]:
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
@@ -77,10 +81,9 @@ class Index:
         names: dict[str, int] = {}
         kinds: dict[tuple[Any, ...], int] = {}
         for request in requests:
-            key, name, *rest = vars(request).values()
-            keys += bytes.fromhex(key)
-            conversation.append(names.setdefault(name, len(names)))
-            kind.append(kinds.setdefault(tuple(rest), len(kinds)))
+            keys += bytes.fromhex(request.key)
+            conversation.append(names.setdefault(request.conversation, len(names)))
+            kind.append(kinds.setdefault(_kind_of(request), len(kinds)))
         columns = (
             np.frombuffer(keys, KEY),
             np.frombuffer(conversation, np.int32),

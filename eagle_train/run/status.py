@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from eagle_train.errors import InputError
 from eagle_train.files import remove
 from eagle_train.progress import log
-from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.model import Recipe, StoreSettings
 from eagle_train.records import Finding
 from eagle_train.run.folder import READING, StoredRun
 from eagle_train.run.holdings import Holdings
@@ -181,7 +181,9 @@ def check_settings(run: Run) -> None:
         _check(run, recorded["replies"], now["replies"], "Use that value, or a new --out.")
     if len(run.store):
         _check(run, run.store.fingerprint, now["features"], f"{reuse} replies.")
-    if len(run.store) and run.store.shard_bytes() > run.recipe.store.half_cap:
+    # An upgrade or a repair can take a full store a little past the cap that it has had.
+    lowered = run.recipe.store.half_cap < StoreSettings(**run.state.recipe.get("store", {})).half_cap
+    if len(run.store) and lowered and run.store.size() > run.recipe.store.half_cap:
         raise InputError(
             f"{run.folder} holds {run.store.size() / 1e9:,.3g} GB of states, over half of store.max_gb",
             f"Raise it, or delete {run.store.folder} and keep the replies.",

@@ -79,6 +79,7 @@ def _record(run: Run, index: Index) -> None:
     run.state.stages = status.fingerprints(run)
     run.upgrade()
     run.store.begin(run.state.stages["features"], recipe.store.half_cap)
+    run.mend_tokens()
 
 
 def _borrow(run: Run, source: StoredRun) -> None:

@@ -28,7 +28,9 @@ PREFLIGHT_REQUESTS = 32
 @waiting("the replies and states to be stored")
 def make_data(run: Run, requests: Requests, *, states: bool) -> None:
     """Leaves `replies/` and, with `states`, `features/`. One teacher makes both, in one pass where it can."""
-    run.journal.tree.mend()
+    run.mend_tokens()
+    for key in as_text(run.index.keys[run.holdings.captured & ~run.holdings.answered]):
+        run.journal.add(run.store.sample(key))
     run.store.mend(run.index.keys[status.capturable(run)])
     unanswered, skips = status.unanswered(run), []
     if not requests.paths:

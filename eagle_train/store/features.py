@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eagle_train.files import atomic, link_or_copy, read_versioned, write_json
 from eagle_train.progress import log
-from eagle_train.records import Features
+from eagle_train.records import Features, Sample, TopLogprobs
 from eagle_train.store import version_1
 from eagle_train.store.damage import Damaged
 from eagle_train.store.eight_bit import EightBitRows, to_eight_bits
@@ -28,6 +28,8 @@ from eagle_train.store.tree import TokenTree
 from eagle_train.store.upkeep import Upkeep
 
 STORE_VERSION = 2
+MOST_HEIRS_TRIED = 16
+"""If so many in a row are not wanted, few are, and it is quicker to remove all the others at once."""
 RECORD_BYTES = 1024
 """More than a sample's record and notes take, apart from its checksums."""
 
@@ -83,11 +85,8 @@ class FeatureStore(Samples):
     def _count_room(self) -> None:
         self._room, self.full = self._most_bytes - self.size(), False
 
-    def shard_bytes(self) -> int:
-        return int(self._states.shard_ends().sum())
-
     def size(self) -> int:
-        return self.shard_bytes() + self.tree.size()
+        return int(self._states.shard_ends().sum()) + self.tree.size()
 
     def rounded(self, aux: Tensor) -> Tensor | EightBitRows:
         """Aux states as this store keeps them."""
@@ -152,10 +151,20 @@ class FeatureStore(Samples):
 
     def mend(self, wanted: Keys) -> None:
         """Drop what is damaged. Afterwards all that is `lost` is among `wanted`, which can be captured again."""
-        self.tree.mend()
         self._states.drop_damaged_shards()
-        if len(lost := self.lost()) and (positions(lost, wanted) < 0).any():
-            self.keep_only(wanted)
+        for _ in range(MOST_HEIRS_TRIED):
+            if not len(lost := self.lost()) or not len(unwanted := lost[positions(lost, wanted) < 0]):
+                return
+            self.remove(unwanted)  # A prefix of theirs that others need is then lost in their place.
+        self.keep_only(wanted)
+
+    def sample(self, key: str) -> Sample:
+        """As the journal had it, but for the marks that only the report counts."""
+        record, top = self.record(key), None
+        tokens = self.tree.tokens(record).tolist()
+        if not record.flags & LOST and (features := self.open(key)).final is None:
+            top = TopLogprobs(features.top_ids.tolist(), features.top_logprobs.tolist())
+        return Sample(key, tokens[: record.prompt_length], tokens[record.prompt_length :], top=top)
 
     def lost(self) -> Keys:
         """Samples that are here, and must be added again."""
@@ -175,7 +184,7 @@ class FeatureStore(Samples):
     def borrow(self, other: "FeatureStore", keys: Keys) -> None:
         """Take on another store's shards by hard links, or where those would not suit, copy `keys`."""
         same_dtype = other.fingerprint.get("store.dtype") == self.fingerprint.get("store.dtype")
-        same_disk = other.folder.stat().st_dev == self.folder.stat().st_dev
+        same_disk = other.folder.stat().st_dev == self.folder.stat().st_dev and not self.folder.is_mount()
         if same_dtype and same_disk and self._most_bytes == math.inf and not len(self):
             self._link(other)
             return
@@ -191,7 +200,7 @@ class FeatureStore(Samples):
             log.warning("%s, so its states are captured again.", cause)
 
     def _link(self, other: "FeatureStore") -> None:
-        with atomic(self.folder, sync=False) as partial:
+        with atomic(self.folder.resolve(), sync=False) as partial:
             partial.mkdir()
             self._write_manifest(partial, **({"version": 1} if other.tree.nameless else {}))
             if not other.tree.nameless:

@@ -11,9 +11,11 @@ from eagle_train.store import version_1
 from eagle_train.store.keys import Keys, as_text
 from eagle_train.store.samples import Samples
 from eagle_train.store.table import CUT, SAMPLE, UNCONSTRAINED, Record
-from eagle_train.store.tree import TokenTree
+from eagle_train.store.tree import Tokens, TokenTree
 
 JOURNAL_VERSION = 2
+WINDOW = 4096
+"""Replies share tokens only within so many, or damage to the first one would lose them all."""
 
 
 class Journal(Samples):
@@ -21,7 +23,7 @@ class Journal(Samples):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._old = folder, folder.with_suffix(".jsonl")
-        self.tree = TokenTree(folder, nameless=self._old.exists() and not folder.exists())
+        self.tree = TokenTree(folder, nameless=self._old.exists() and not folder.exists(), window=WINDOW)
         if self.tree.nameless:
             for sample in version_1.replies(self._old):
                 self.add(sample)
@@ -33,7 +35,7 @@ class Journal(Samples):
             partial.mkdir()
             write_json(partial / "manifest.json", {"version": JOURNAL_VERSION})
             tree.copy_to(partial)
-        self.tree = TokenTree(self.folder)
+        self.tree = TokenTree(self.folder, window=WINDOW)
 
     def upgrade(self) -> None:
         if self.tree.nameless:
@@ -62,6 +64,11 @@ class Journal(Samples):
         top = TopLogprobs(*json.loads(notes)) if notes else None
         return Sample(key, prompt, reply, bool(record.flags & CUT), top, bool(record.flags & UNCONSTRAINED))
 
+    def tokens_of(self, theirs: Record) -> Tokens | None:
+        """Those of another tree's sample, if this is the same one."""
+        ours = self.tree.table.find(theirs.key.hex())
+        return self.tree.tokens(ours) if ours and ours.length == theirs.length else None
+
     def borrow(self, other: "Journal", keys: Keys) -> None:
         """Take on those of `keys` that the other has."""
         keys = keys[other.has(keys) & ~self.has(keys)]
@@ -73,5 +80,4 @@ class Journal(Samples):
 
     def keep_only(self, keys: Keys) -> None:
         """Erase the other replies."""
-        self.tree.mend()
         self.tree.remove(~self.among(keys))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from eagle_train.files import atomic
+from eagle_train.files import atomic, partial_of
 
 BYTES_AT_ONCE = 16 << 20
 Span = tuple[int, int]
@@ -82,6 +82,7 @@ class RawFile:
 
 def keep_only(path: Path, spans: Iterable[Span]) -> None:
     """Erase the rest of a file. One that another run shares by a hard link is copied, and left to that run."""
+    partial_of(path).unlink(missing_ok=True)
     if not (kept := sorted(spans)) or not path.exists():
         path.unlink(missing_ok=True)
         return

@@ -95,6 +95,7 @@ class Shards:
         if self._open is None:
             self.last, self.end = self.last + 1, 0
             self.home(self.last).parent.mkdir(exist_ok=True)
+            self.home(self.last).touch(exist_ok=False)
             self._open = RawFile(self.home(self.last))
         extents = {}
         for name, tensor in tensors.items():
@@ -128,6 +129,9 @@ class Shards:
                 whole = stream.readinto(data.data) == len(data)
         except FileNotFoundError:
             whole = False
+        except OSError as error:  # It may pass, so the shard is not removed for it.
+            error.filename = str(path)
+            raise
         expected = extent.sums and extent.sums[first * DIGITS : last * DIGITS]
         if not whole or (expected and _sums(data, block * extent.row_bytes) != expected):
             raise self.damage.error(path)

@@ -103,7 +103,7 @@ class Table:
     def find(self, key: str) -> Record | None:
         wanted = bytes.fromhex(key)
         records = map(self.__getitem__, self._by_key[short(wanted)])
-        return next((record for record in records if record.key == wanted), None)
+        return next((record for record in records if record.key == wanted and record.flags & SAMPLE), None)
 
     def _write(self, record: Record) -> None:
         words = np.frombuffer(_PACKED.pack(*record[:-1], 0), "<u2")

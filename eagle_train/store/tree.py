@@ -6,7 +6,9 @@ The last token of a sample is never fed to the target, so it has no states, and 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from eagle_train.errors import InputError
 from eagle_train.progress import log
 from eagle_train.store.damage import Damaged, DamageNotes
 from eagle_train.store.keys import Finder, Mask
@@ -25,6 +28,8 @@ Shorten = Callable[[Record, int], tuple[Record, bytes]]
 RECORDS, TOKENS = "records", "tokens"
 RECENT = 4
 """A conversation's turns arrive together, so the way down the tree is nearly always one of the last few."""
+UNREADABLE = zstandard.ZstdError, ValueError, MemoryError
+"""The last is of a frame whose header claims a huge size."""
 CACHED, LONGEST_CACHED = 512, 1 << 14
 
 
@@ -54,9 +59,14 @@ def _own(file: RawFile, record: Record) -> Tokens:
 class TokenTree:
     """Beside its tokens, each sample has `notes`, which mean nothing to the tree."""
 
-    def __init__(self, folder: Path, *, nameless: bool = False) -> None:
-        """A `nameless` tree stands for a folder of an older format, and writes nothing there."""
-        self.folder, self.nameless = folder, nameless
+    def __init__(self, folder: Path, *, nameless: bool = False, window: int = 1 << 31) -> None:
+        """A `nameless` tree stands for a folder of an older format, and writes nothing there. Only samples of
+        one `window` of so many share tokens."""
+        self.folder, self.nameless, self._window = folder, nameless, window
+        for one, other in () if nameless else permutations([folder / RECORDS, folder / TOKENS]):
+            if one.exists() and one.stat().st_size and not other.exists():
+                fix = f"Restore it. Or delete {folder}, and what it held is made again."
+                raise InputError(f"{other} is missing", fix)
         self.damage = DamageNotes(None if nameless else folder)
         self._file = RawFile(None if nameless else folder / TOKENS)
         self.table = Table(None if nameless else folder / RECORDS, self._file.size())
@@ -72,13 +82,13 @@ class TokenTree:
         try:
             small = record.length - record.shared <= LONGEST_CACHED
             return self._cached(record) if small else _own(self._file, record)
-        except (zstandard.ZstdError, ValueError):
+        except UNREADABLE:
             raise self.damage.error(self.folder / TOKENS) from None
 
     def notes(self, record: Record) -> bytes:
         try:
             return _frame(self._file, record, True)
-        except zstandard.ZstdError:
+        except UNREADABLE:
             raise self.damage.error(self.folder / TOKENS) from None
 
     def lineage(self, record: Record, start: int = 0) -> list[tuple[Record, int]]:
@@ -103,7 +113,8 @@ class TokenTree:
         return Finder(_fork(*(column[places].astype(np.uint64) for column in fork)), places)
 
     def _child(self, *fork: int) -> Record | None:
-        for record in map(self.table.__getitem__, self._forks[_fork(*fork)]):
+        first = self.table.places - self.table.places % self._window
+        for record in (self.table[place] for place in self._forks[_fork(*fork)] if place >= first):
             if (record.parent, record.shared, record.branch) == fork and record.shared < record.length - 1:
                 return record
         return None
@@ -111,10 +122,14 @@ class TokenTree:
     def locate(self, tokens: Tokens) -> tuple[list[Record], int]:
         """The way to the record that shares the most leading tokens, and how many."""
         fed, shared = tokens[:-1], 0
+        if not len(fed) or not self.table.places % self._window:
+            self._recent.clear()
+            return [], 0
         ways = ((_common(fed, seen), way) for seen, way in self._recent)
         common, way = max(ways, key=lambda each: each[0], default=(0, []))
         way = way[: bisect_left(way, common, key=lambda record: record.shared)]
-        record = way.pop() if way else self._child(-1, 0, tokens.item(0)) if len(fed) else None
+        # The last record on that way may have more of these tokens than the recent sample had.
+        record = way.pop() if way else self._child(-1, 0, fed.item(0))
         while record:
             way.append(record)
             shared = record.shared + _common(fed[record.shared :], self.own(record)[:-1])
@@ -136,6 +151,8 @@ class TokenTree:
     def add(self, record: Record, tokens: Tokens, way: list[Record], notes: bytes) -> Record:
         """`record` has the key, the flags and `shared`. `way` ends with its parent."""
         self._drop_the_unsound()
+        if not self.table.places:
+            self.table.file.write(0, b"")  # Neither file may have bytes while the other is missing.
         forks, record = self._forks, record._replace(parent=way[-1].place if way else -1)
         record = self.table.append(self._stored(record, tokens[record.shared :], notes))
         if record.shared < record.length - 1:
@@ -166,26 +183,34 @@ class TokenTree:
             )
             self.table.void_the_unsound()
 
-    def mend(self) -> None:
-        """Void what a power cut left half written. Where a reader met damage, read all, and void what fails."""
+    def mend(self, spare: Callable[[Record], Tokens | None] | None = None) -> None:
+        """Void what a power cut left half written. Where a reader met damage, read all, and void what fails.
+
+        With `spare`, which may know a sample's tokens, a record whose own are known stays, as `LOST`.
+        """
         self._drop_the_unsound()
         if TOKENS not in self.damage.names():
             return
         self._cached.cache_clear()
-        failed: set[int] = set()
+        failed, lost = set[int](), 0
         for record in self.each(self.table.having(LIVE)):
-            try:
-                self.own(record), self.notes(record)
-            except Damaged:
+            own = notes = None
+            with suppress(Damaged):
+                own = self.own(record)
+                notes = self.notes(record)
+            if spare and own is None and (tokens := spare(record)) is not None:
+                own = tokens[record.shared :]
+            if record.parent in failed or own is None or (notes is None and not spare):
                 failed.add(record.place)
-            if record.parent in failed:
-                failed.add(record.place)
+            elif notes is None:
+                self.replace(record._replace(flags=record.flags | LOST | UNERASED), own)
+                lost += 1
         for place in sorted(failed, reverse=True):
             self._void(self.table[place])
         self.sync()
         self.damage.clear(TOKENS)
-        if failed:
-            log.warning("%s is damaged. %d samples are made again.", self.folder / TOKENS, len(failed))
+        if failed or lost:
+            log.warning("%s is damaged. %d samples are made again.", self.folder / TOKENS, len(failed) + lost)
 
     def each(self, chosen: Mask) -> Iterator[Record]:
         return map(self.table.__getitem__, map(int, np.flatnonzero(chosen)))

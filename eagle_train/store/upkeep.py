@@ -99,9 +99,9 @@ class Upkeep(States):
             return self.tree.table.columns("key")[0][lost]
         keys, parent, shared, flags = self.tree.table.columns("key", "parent", "shared", "flags")
         for place in np.flatnonzero(lost & (flags & PREFIX > 0)):
-            while flags[place] & PREFIX and len(
-                children := np.flatnonzero((parent == place) & (flags & LIVE > 0))
-            ):
+            while flags[place] & PREFIX:
+                if not len(children := np.flatnonzero((parent == place) & (flags & LIVE > 0))):
+                    break
                 place = children[shared[children].argmax()]
             lost[place] = True
         return keys[lost & (flags & SAMPLE > 0)]
@@ -118,7 +118,6 @@ class Upkeep(States):
         return record._replace(end=max(extent.end for extent in aux.values())), as_notes(aux)
 
     def remove(self, doomed: Mask) -> None:
-        self.tree.mend()
         self.tree.remove(doomed, self._shortened)
         self.erase(everywhere=True)
 

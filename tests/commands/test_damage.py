@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 
@@ -11,6 +12,7 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.stages import data
 from eagle_train.store import shards as shard_files
 from eagle_train.store import upkeep
+from eagle_train.store.damage import Damaged
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from tests.support.runs import GENTLE, assert_similar_training, replies_of, shards
 from tests.support.stores import zero_second_half
@@ -86,3 +88,34 @@ def test_eval_asks_the_target_for_the_damaged_states_of_a_run(runs, tmp_path, ca
     assert (
         eagle_train.evaluate(run / "head", from_run=run)["rounds"] == rounds and "is damaged" in caplog.text
     )
+
+
+@pytest.mark.parametrize("name", ["replies/records", "replies/tokens", "features/tokens"])
+def test_damage_to_the_tokens_that_all_samples_share_is_mended_from_the_other_copy(
+    runs, out, target, traffic, monkeypatch, name
+):
+    data, asked, capture = bytearray((out / name).read_bytes()), [], EmbeddedTeacher.capture
+    data[20] ^= 1
+    (out / name).write_bytes(data)
+    with suppress(Damaged):
+        replies_of(out)
+    monkeypatch.delattr(EmbeddedTeacher, "generate")
+    monkeypatch.setattr(
+        EmbeddedTeacher,
+        "capture",
+        lambda self, samples: capture(self, (asked.append(s.key) or s for s in samples)),
+    )
+    eagle_train.train(target=target, traffic=traffic, out=out, settings=GENTLE)
+    ours, theirs = ({row["key"]: row["reply"] for row in replies_of(run)} for run in (out, runs / "finished"))
+    assert ours == theirs and len(asked) == (name == "features/tokens")
+    assert_similar_training(out, runs / "finished")
+
+
+def test_states_are_linked_into_the_folder_that_features_points_to(runs, tmp_path):
+    eagle_train.regenerate(
+        from_run=runs / "captured", out=tmp_path / "run", settings={"head.aux_layers": [1, 2, 3]}
+    )
+    (tmp_path / "run/features").rename(tmp_path / "large")
+    (tmp_path / "run/features").symlink_to(tmp_path / "large")
+    eagle_train.capture(from_run=runs / "captured", out=tmp_path / "run")
+    assert (tmp_path / "run/features").is_symlink() and len(shards(tmp_path / "large")) > 3

@@ -66,9 +66,11 @@ def sessions(tmp_path):
     return unpacked("run-2-sessions.tar.xz", tmp_path)
 
 
-def resumed(run):
+def resumed(run, cap=None):
     options = {"target": run.parent / "target", "traffic": run.parent / "traffic.jsonl", "max_tokens": 6}
-    return eagle_train.capture(out=run, settings={"store.dtype": "int8"}, **options)["data"]
+    return eagle_train.capture(out=run, settings={"store.dtype": "int8", "store.max_gb": cap}, **options)[
+        "data"
+    ]
 
 
 @pytest.mark.parametrize("archive", ARCHIVES)
@@ -140,15 +142,9 @@ def test_forgetting_in_it_erases_the_tokens_that_its_files_held_whole(sessions):
     assert_whole(sessions, (*kept, {key: value for key, value in states.items() if key not in gone}))
 
 
-def test_its_full_store_stays_under_the_cap_that_it_had(sessions):
+def test_its_full_store_is_not_refused_under_the_cap_that_it_had(sessions):
     cap = 2 * sum(path.stat().st_size for path in sessions.glob("features/*.safetensors")) / 1e9
-    options = {
-        "target": sessions.parent / "target",
-        "traffic": sessions.parent / "traffic.jsonl",
-        "max_tokens": 6,
-    }
-    for _ in range(2):
-        made = eagle_train.capture(
-            out=sessions, settings={"store.dtype": "int8", "store.max_gb": cap * 1.0001}, **options
-        )
-    assert made["data"]["captured"] == 21
+    state = json.loads((sessions / "run.json").read_text())
+    state["recipe"]["store"]["max_gb"] = cap
+    (sessions / "run.json").write_text(json.dumps(state))
+    assert [resumed(sessions, cap)["captured"] for _ in range(2)] == [21, 21]

@@ -25,6 +25,7 @@ from tests.support.runs import (
     lines,
     refused,
     replies_of,
+    shard_bytes,
     start,
     wait_until,
     watching,
@@ -175,9 +176,7 @@ def test_a_full_disk_loses_nothing(run, target, traffic, tmp_path, monkeypatch):
     assert result.exit_code == 1 and "No space left" in result.stderr
     assert (len(StoredRun(tmp_path).store), len(StoredRun(tmp_path).journal)) == (20, 21)
     assert cli(*command).exit_code == 0 and len(replies_of(tmp_path)) == 60
-    assert (
-        sum(path.stat().st_size for path in tmp_path.rglob("*.shard")) == StoredRun(run).store.shard_bytes()
-    )
+    assert shard_bytes(tmp_path) == shard_bytes(run)
     assert_similar_training(tmp_path, run)
 
 

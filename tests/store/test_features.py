@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from eagle_train.errors import InputError
+from eagle_train.files import partial_of
 from eagle_train.store import shards, upkeep
 from eagle_train.store.damage import Damaged
 from eagle_train.store.eight_bit import to_eight_bits
@@ -14,8 +15,8 @@ from eagle_train.store.features import FeatureStore
 from eagle_train.store.keys import as_text
 from eagle_train.store.raw import RawFile
 from eagle_train.store.tree import TokenTree
+from tests.support.runs import shard_bytes, snapshot
 from tests.support.runs import shards as shards_in
-from tests.support.runs import snapshot
 from tests.support.stores import assert_holds, copies_in, filled, keyed, keys_of, rows_of, zero_second_half
 from tests.support.synthetic import random_tokens
 
@@ -28,6 +29,7 @@ EVENTS = st.one_of(
 def recaptured(folder, samples):
     """Do as a run does after damage, and return the keys that it captured again."""
     store, by_key = filled(folder, []), {member.key: member for member in samples}
+    store.tree.mend()
     store.mend(keys_of(samples))
     lost = list(as_text(store.lost()))
     for key in reversed(lost):
@@ -66,7 +68,7 @@ def test_each_needed_prefix_is_on_disk_once_and_nothing_else(tmp_path_factory, s
     needed = rows_of(kept)
     assert all(copies_in(folder, row) == (row in needed) for row in rows_of(ever))
     assert all(copies_in(folder, bytes.fromhex(each.key)) == (each.key in store) for each in ever)
-    assert store.shard_bytes() == sum(path.stat().st_size for path in shards_in(folder))
+    assert store.size() - store.tree.size() == sum(path.stat().st_size for path in shards_in(folder))
 
 
 def chats(count):
@@ -97,7 +99,7 @@ def test_a_damaged_shard_is_never_read_and_only_its_samples_are_captured_again(
 ):
     monkeypatch.setattr(upkeep, "SECONDS_AT_A_START", 0)
     store = filled(tmp_path, samples := chats(12))
-    first, size = shards_in(tmp_path)[0], store.shard_bytes()
+    first, size = shards_in(tmp_path)[0], shard_bytes(tmp_path)
     its = [member.key for member in samples if store.record(member.key).shard == 1]
     damage(first)
     assert not recaptured(tmp_path, samples)
@@ -105,7 +107,7 @@ def test_a_damaged_shard_is_never_read_and_only_its_samples_are_captured_again(
         FeatureStore(tmp_path).read(its[-1])
     assert recaptured(tmp_path, samples) == its and f"{first} is damaged" in caplog.text
     assert_holds(FeatureStore(tmp_path), samples)
-    assert not first.exists() and FeatureStore(tmp_path).shard_bytes() == size
+    assert not first.exists() and shard_bytes(tmp_path) == size
     caplog.clear()
     assert not recaptured(tmp_path, samples) and not caplog.text
 
@@ -134,11 +136,24 @@ def test_lost_states_come_back_under_a_cap_that_is_full(tmp_path, small_shards):
     assert store.full and store.size() <= 20_000
 
 
-def test_lost_states_that_cannot_be_captured_again_give_way_to_another_samples(tmp_path, small_shards):
-    filled(tmp_path, samples := chats(12))
+@pytest.mark.parametrize(
+    "wanted, kept", [(slice(1, 20), range(1, 40)), (slice(38, 40), range(38, 40))], ids=["many", "few"]
+)
+def test_lost_states_that_cannot_be_captured_again_give_way_to_another_samples(
+    tmp_path, small_shards, wanted, kept
+):
+    filled(tmp_path, samples := chats(40))
     zero_second_half(shards_in(tmp_path)[0])
-    assert len(recaptured(tmp_path, samples[1:])) < 5
-    assert_holds(FeatureStore(tmp_path), samples[1:])
+    assert 0 < len(recaptured(tmp_path, samples[wanted])) < 5
+    assert_holds(FeatureStore(tmp_path), [samples[at] for at in kept])
+
+
+def test_a_copy_that_a_killed_removal_left_is_erased_by_the_next(tmp_path):
+    store = filled(tmp_path, samples := chats(3))
+    (path,) = shards_in(tmp_path)
+    partial_of(path).write_bytes(path.read_bytes())
+    store.remove(keys_of(samples[:1]))
+    assert not any(copies_in(tmp_path, row) for row in rows_of(samples[:1]) - rows_of(samples[1:]))
 
 
 def test_removing_the_first_owner_of_a_prefix_writes_less_than_a_shard(tmp_path, small_shards, monkeypatch):
@@ -213,11 +228,18 @@ def test_the_newest_samples_of_a_power_cut_are_dropped_with_their_states(tmp_pat
 
 
 @pytest.mark.parametrize("name", ["records", "tokens"])
-def test_a_store_that_lacks_one_of_its_lists_is_refused_and_left_alone(tmp_path, small_shards, name):
-    filled(tmp_path, chats(12))
-    (tmp_path / name).unlink()
+@pytest.mark.parametrize(
+    "damage, cause",
+    [(os.unlink, "is missing"), (lambda path: os.truncate(path, 64), "do not list")],
+    ids=["gone", "cut"],
+)
+def test_a_store_that_lacks_one_of_its_lists_is_refused_and_left_alone(
+    tmp_path, small_shards, name, damage, cause
+):
+    filled(tmp_path, chats(20))
+    damage(tmp_path / name)
     before = snapshot(tmp_path)
-    with pytest.raises(InputError, match="shards that its files `records` and `tokens` do not list"):
+    with pytest.raises(InputError, match=cause):
         filled(tmp_path, [])
     assert snapshot(tmp_path) == before
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from eagle_train.files import digest
 from eagle_train.records import Sample, TopLogprobs
 from eagle_train.store.damage import Damaged
-from eagle_train.store.journal import Journal
+from eagle_train.store.journal import WINDOW, Journal
 from eagle_train.store.keys import KEY, positions
 from tests.support.stores import keys_of
 
@@ -48,12 +48,13 @@ def test_a_reply_that_was_cut_short_is_made_again(tmp_path, name):
     assert contents(folder) == [FIRST, longer, SECOND]
 
 
-def test_no_flipped_byte_gives_other_tokens(tmp_path):
+@pytest.mark.parametrize("bits", [4, 0xC0])
+def test_no_flipped_byte_gives_other_tokens(tmp_path, bits):
     written(folder := tmp_path / "replies", [FIRST, SECOND])
     whole = {name: (folder / name).read_bytes() for name in ("records", "tokens")}
     for name, data in whole.items():
         for at in range(len(data)):
-            (folder / name).write_bytes(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :])
+            (folder / name).write_bytes(data[:at] + bytes([data[at] ^ bits]) + data[at + 1 :])
             try:
                 contents(folder)
             except Damaged:
@@ -61,6 +62,15 @@ def test_no_flipped_byte_gives_other_tokens(tmp_path):
             assert contents(folder) in ([], [FIRST], [FIRST, SECOND])
             for each, original in whole.items():
                 (folder / each).write_bytes(original)
+
+
+def test_damage_to_the_first_reply_loses_only_those_of_its_window(tmp_path):
+    samples = [Sample(digest(at), [1, 2, at], [3]) for at in range(WINDOW + 2)]
+    journal = written(tmp_path / "replies", samples)
+    assert [journal.record(each.key).shared for each in samples[WINDOW - 1 :]] == [2, 0, 2]
+    with (journal.folder / "records").open("r+b") as records:
+        records.write(bytes(8))
+    assert contents(journal.folder) == samples[WINDOW:]
 
 
 def test_a_session_takes_less_room_than_its_distinct_tokens_as_int32(tmp_path, sizes):

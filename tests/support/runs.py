@@ -144,3 +144,7 @@ def unpacked(name, folder):
             path.read_text().replace("@TARGET@", "@ROOT@/run/target").replace("@ROOT@", str(folder))
         )
     return folder / "run"
+
+
+def shard_bytes(folder):
+    return sum(path.stat().st_size for path in shards(folder))
