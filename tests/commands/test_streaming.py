@@ -3,6 +3,8 @@
 import errno
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -259,3 +261,22 @@ def test_a_server_that_dies_while_streaming_ends_the_run_which_then_resumes(
     assert lines(tmp_path / "run/metrics.jsonl")
     eagle_train.train(server=other.url, **options)
     assert_similar_training(tmp_path / "run", run)
+
+
+def test_a_lone_server_that_comes_back_while_streaming_is_waited_for(run, target, mocks, tmp_path, caplog):
+    dying, out = mocks[0], tmp_path / "run"
+    dying.fault = lambda text, attempt: (
+        (dying.stop() and None) or "cut" if lines(out / "metrics.jsonl") else None
+    )
+    options = {"from_run": run, "server": dying.url, "settings": {"store.max_gb": fifth_of(run)}}
+    with ThreadPoolExecutor() as threads:
+        training = threads.submit(eagle_train.train, out=out, **options)
+        while f"{dying.url} is set aside" not in caplog.text:
+            assert not training.done(), training.result()
+            time.sleep(0.1)
+        with serving(Mock(target, tmp_path / "states"), dying.port) as again:
+            training.result()
+    assert (
+        len(again.prompts) > 6 and "left out" not in caplog.text and not list((tmp_path / "states").iterdir())
+    )
+    assert_similar_training(out, run)

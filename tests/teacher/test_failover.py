@@ -279,3 +279,11 @@ def test_a_signal_ends_the_wait_for_a_server(quick, serve, teacher_of, stack):
     stop_requested.set()
     with pytest.raises(KeyboardInterrupt):
         list(teacher.capture(samples(mock, 2)))
+
+
+def test_the_check_of_prompts_is_not_tied_to_the_first_server(quick, serve, teacher_of):
+    hung, good = serve(), serve()
+    teacher = teacher_of(hung, good)
+    hung.awake.clear()
+    for text in map(str, range(20)):
+        assert teacher.renderer.encode(text) == good.tokenize({"prompt": text})

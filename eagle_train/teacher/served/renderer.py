@@ -11,11 +11,13 @@ from eagle_train.progress import log
 from eagle_train.records import Message
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.chat_body import chat_body
+from eagle_train.teacher.jobs import Renderer
 from eagle_train.teacher.served.http import Fault, Refused, Server
 from eagle_train.teacher.served.states import discard, locate
 
 FIRST_COMPARED, THEN_EVERY = 2, 200
 """Of each kind of request, these are also sent to the chat endpoint, which costs a prefill."""
+Rendering = Callable[[Renderer], list[int]]
 
 
 def _ids(answer: dict[str, Any], key: str) -> list[int]:
@@ -95,3 +97,17 @@ class ServerRenderer:
             discard(locate(answer, self.server))
             return _ids(answer, "prompt_token_ids")
         return None
+
+
+class PooledRenderer(ServerRenderer):
+    """Has whichever server is fit do the work."""
+
+    def __init__(self, first: Server, target: TargetSpec, ask: Callable[[Rendering], list[int]]) -> None:
+        super().__init__(first, target)
+        self._ask = ask
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        return self._ask(lambda renderer: renderer.encode(text, special))
+
+    def chat(self, *arguments: Any, **options: Any) -> list[int]:
+        return self._ask(lambda renderer: renderer.chat(*arguments, **options))

@@ -24,7 +24,7 @@ from eagle_train.teacher.served.pool import run_all
 from eagle_train.teacher.served.prefixes import RECENT, Prefixes
 from eagle_train.teacher.served.preflight import LOGITS, START_FROM_PLAN, Preflight, check_context
 from eagle_train.teacher.served.probe import Probed
-from eagle_train.teacher.served.renderer import ServerRenderer
+from eagle_train.teacher.served.renderer import PooledRenderer, Rendering, ServerRenderer
 from eagle_train.teacher.served.speculation import Speculation
 from eagle_train.teacher.served.states import discard
 
@@ -93,7 +93,7 @@ class ServedTeacher(Teacher):
         preflight.tell()
         self.mode = MODES[self._method] + f", with top-{TOP_LOGPROBS} log-probabilities" * self._top_only
         self.unchecked, self.thread_safe = preflight.missed, self._method != "transformers"
-        self.renderer = self._jobs(fleet[0].server).renderer
+        self.renderer = PooledRenderer(fleet[0].server, tensors.spec, self._render)
         self.speculation = self._speculation(fleet)
 
     def _join(self, server: Server, like: Server) -> None:
@@ -104,6 +104,12 @@ class ServedTeacher(Teacher):
         spec, probed = self.tensors.spec, self._fleet.probed[server]
         renderer = ServerRenderer(server, spec, lambda tokens: self._budget.hold(probed.file_bytes(tokens)))
         return JobMaker(renderer, self.recipe.generate, spec, self._context)
+
+    def _render(self, rendering: Rendering) -> list[int]:
+        (ids,) = run_all(
+            self._generators, [rendering], lambda server, ask, _: [ask(self._jobs(server).renderer)], 1
+        )
+        return ids
 
     def _load(self, layers: tuple[int, ...]) -> EmbeddedTeacher:
         try:
