@@ -58,9 +58,9 @@ class ServerSettings(Section):
     states_port: int | None = Field(None, ge=0, le=65535)
     """Has the printed extraction command [send states](servers.md#states-over-the-network) from this port. 0 is any."""
     timeout: float = Field(1800.0, gt=0)
-    """Seconds to wait for one reply, or for a launched server to start."""
+    """Seconds to wait for one reply, for a launched server to start, or for the last server to come back."""
     retries: int = Field(5, ge=0)
-    """Further attempts after a 429, a 5xx, a time-out or a dropped connection."""
+    """Further attempts after a 429, a 5xx, a time-out or a dropped connection, if the server is otherwise well."""
     launch: bool = False
     """Without `urls`, start vLLM for the run, and stop it before training."""
     command: list[str] = Field(["vllm", "serve"], min_length=1)

@@ -268,7 +268,7 @@ def test_a_lone_server_that_comes_back_while_streaming_is_waited_for(run, target
     dying.fault = lambda text, attempt: (
         (dying.stop() and None) or "cut" if lines(out / "metrics.jsonl") else None
     )
-    options = {"from_run": run, "server": dying.url, "settings": {"store.max_gb": fifth_of(run)}}
+    options = {"from_run": run, "server": dying.url, "settings": {"store.max_gb": 2 * fifth_of(run)}}
     with ThreadPoolExecutor() as threads:
         training = threads.submit(eagle_train.train, out=out, **options)
         while f"{dying.url} is set aside" not in caplog.text:

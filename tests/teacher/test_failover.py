@@ -21,6 +21,7 @@ from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import read_tensors
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.served import health, http
+from eagle_train.teacher.served.managed import STATES_FOLDER
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
 
@@ -287,3 +288,12 @@ def test_the_check_of_prompts_is_not_tied_to_the_first_server(quick, serve, teac
     hung.awake.clear()
     for text in map(str, range(20)):
         assert teacher.renderer.encode(text) == good.tokenize({"prompt": text})
+
+
+def test_a_server_that_we_launched_is_not_waited_for_long(quick, teacher_of, target, tmp_path, monkeypatch):
+    monkeypatch.setattr("eagle_train.teacher.choose.LONGEST_WAIT", 1)
+    (tmp_path / STATES_FOLDER).mkdir()
+    with serving(Mock(target, tmp_path / STATES_FOLDER)) as mock:
+        teacher = teacher_of(mock)
+    with pytest.raises(EagleTrainError, match="has stopped answering"):
+        list(teacher.capture(samples(mock, 2)))

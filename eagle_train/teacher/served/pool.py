@@ -7,7 +7,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -15,49 +15,15 @@ from typing import Any, TypeVar
 from eagle_train.errors import EagleTrainError
 from eagle_train.processes import stop_requested
 from eagle_train.progress import waiting
-from eagle_train.teacher.served.attempt import Attempt, current
+from eagle_train.teacher.served.attempt import current
+from eagle_train.teacher.served.errand import Errand, Try
 from eagle_train.teacher.served.health import Health
-from eagle_train.teacher.served.http import Fault, Refused, Server, Transient, Unreachable, back_off
+from eagle_train.teacher.served.http import Fault, Server
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 TICK = 0.05
-MOST_OUTAGES = 5
-"""A task that was on a server at so many of its failures may be their cause."""
 _ENDED = object()
-
-
-@dataclass(eq=False)
-class _Errand:
-    """A task, until it has its results or is skipped."""
-
-    number: int
-    task: Any
-    tries: list["_Try"] = field(default_factory=list)
-    """Those whose threads still run."""
-    winner: "_Try | None" = None
-    """The first to give a result. Only its results are passed on."""
-    faults: list[tuple[Health, Fault]] = field(default_factory=list)
-    """On servers that passed their check."""
-    outages: int = 0
-    not_before: float = 0.0
-
-
-class _Try(Attempt):
-    def __init__(self, errand: _Errand, health: Health) -> None:
-        super().__init__()
-        self.errand, self.health, self.began = errand, health, time.monotonic()
-        self.error: BaseException | None = None
-        self.server_passed = False
-
-    def may_answer(self) -> bool:
-        """While it may, a copy on the same server would only double the work."""
-        age = time.monotonic() - self.began
-        return (
-            self.since is not None
-            and self.health.vanished < self.began
-            and age < self.health.server.settings.timeout
-        )
 
 
 def _raise(task: Any, fault: Fault) -> Any:
@@ -75,10 +41,10 @@ class _Pass:
     skip: Callable[[Any, Fault], Any]
 
     def __post_init__(self) -> None:
-        self._events: SimpleQueue[tuple[_Try, Any]] = SimpleQueue()
-        self._open: set[_Errand] = set()
-        self._queue: list[_Errand] = []
-        self._active: dict[_Try, Health] = {}
+        self._events: SimpleQueue[tuple[Try, Any]] = SimpleQueue()
+        self._open: set[Errand] = set()
+        self._queue: list[Errand] = []
+        self._active: dict[Try, Health] = {}
         self._random, self._next_tending, self._over = random.Random(), 0.0, False
 
     def results(self) -> Iterator[Any]:
@@ -96,7 +62,7 @@ class _Pass:
                 attempt.give_up()
             self._release()
 
-    def _serve(self, attempt: _Try) -> None:
+    def _serve(self, attempt: Try) -> None:
         """In a daemon thread, which a ThreadPoolExecutor's are not, so that Ctrl-C need not wait for a long reply."""
         health = attempt.health
         current.set(attempt)
@@ -120,7 +86,7 @@ class _Pass:
                 if result is _ENDED:
                     attempt.held.close()
 
-    def _next_event(self) -> tuple[_Try, Any] | None:
+    def _next_event(self) -> tuple[Try, Any] | None:
         with waiting(self._awaited, any_rank=True):
             while True:
                 if self._open and time.monotonic() >= self._next_tending:
@@ -168,30 +134,29 @@ class _Pass:
         loads = Counter(self._active.values())
         self._queue = [errand for errand in self._queue if not self._start(errand, loads)]
         while len(self._queue) < self.concurrency and (numbered := next(self.tasks, None)):
-            self._open.add(errand := _Errand(*numbered))
+            self._open.add(errand := Errand(*numbered))
             if not self._start(errand, loads):
                 self._queue.append(errand)
 
-    def _start(self, errand: _Errand, loads: Counter[Health]) -> bool:
-        up = [each for each in list(self.servers) if each.up]
-        if not (free := [each for each in up if loads[each] < self.concurrency]):
+    def _up(self) -> list[Health]:
+        return [each for each in list(self.servers) if each.up]
+
+    def _start(self, errand: Errand, loads: Counter[Health]) -> bool:
+        up = self._up()
+        if all(loads[each] >= self.concurrency for each in up):
             return False
-        taken = {attempt.health for attempt in errand.tries if attempt.may_answer()}
-        failures = Counter(health for health, _ in errand.faults)
-        fewest = min((failures[each] for each in up if each not in taken), default=0)
-        free = [each for each in free if each not in taken and failures[each] == fewest]
-        if not free or (fewest and time.monotonic() < errand.not_before):
+        if not (free := [each for each in errand.choices(up) if loads[each] < self.concurrency]):
             return False
         # Short passes must not all start with the same server.
         health = min(free, key=lambda each: (loads[each], self._random.random()))
-        errand.tries.append(attempt := _Try(errand, health))
+        errand.tries.append(attempt := Try(errand, health))
         self._active[attempt] = health
         loads[health] += 1
         health.began(attempt)
         threading.Thread(target=self._serve, args=(attempt,), daemon=True).start()
         return True
 
-    def _wins(self, attempt: _Try) -> bool:
+    def _wins(self, attempt: Try) -> bool:
         errand = attempt.errand
         if errand.winner:
             return False
@@ -208,18 +173,18 @@ class _Pass:
             self._open.discard(errand)
         return True
 
-    def _give_up(self, attempt: _Try) -> None:
+    def _give_up(self, attempt: Try) -> None:
         self._active.pop(attempt, None)
         attempt.give_up()
 
-    def _ask_again(self, errand: _Errand) -> None:
+    def _ask_again(self, errand: Errand) -> None:
         """Never after a result: a reply is kept, and its missing states are left to the caller."""
         if errand.winner:
             self._open.discard(errand)
         else:
             insort(self._queue, errand, key=lambda each: each.number)
 
-    def _ended(self, attempt: _Try) -> Iterator[Any]:
+    def _ended(self, attempt: Try) -> Iterator[Any]:
         errand, error = attempt.errand, attempt.error
         attempt.held.close()
         errand.tries.remove(attempt)
@@ -230,24 +195,11 @@ class _Pass:
             raise error
         if not isinstance(error, Fault) or errand.winner:
             self._open.discard(errand)
-        elif self._deserves_another(attempt, error):
+        elif errand.deserves_another(attempt, error, self._up()):
             self._ask_again(errand)
         else:
             self._open.discard(errand)
             yield self.skip(errand.task, error)
-
-    def _deserves_another(self, attempt: _Try, fault: Fault) -> bool:
-        errand = attempt.errand
-        if not attempt.server_passed:
-            errand.outages += not isinstance(fault, Unreachable)
-            return errand.outages < MOST_OUTAGES
-        errand.faults.append((attempt.health, fault))
-        errand.not_before = time.monotonic() + back_off(len(errand.faults))
-        if isinstance(fault, Transient) and len(errand.faults) <= attempt.health.server.settings.retries:
-            return True
-        # Before the request is blamed, a second server has its say.
-        others = any(each.up and each is not attempt.health for each in list(self.servers))
-        return others and len(dict(errand.faults)) == 1 and not isinstance(fault, Refused)
 
 
 def run_all(
