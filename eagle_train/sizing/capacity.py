@@ -17,8 +17,9 @@ from eagle_train.processes import release_memory
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding, Request
-from eagle_train.run import splits
 from eagle_train.run.attempt import Run
+from eagle_train.run.holdings import Holdings
+from eagle_train.run.index import Index
 from eagle_train.sizing import estimate
 from eagle_train.sizing.ranks import idle_findings
 from eagle_train.sizing.workload import Workload, measure_workload
@@ -120,16 +121,25 @@ def memory_findings(recipe: Recipe, spec: HeadSpec, workload: Workload | None) -
     return [Finding("does_not_fit", "warning", f"{message}.", fix)]
 
 
-def refuse_what_cannot_fit(run: Run, requests: Iterable[Request], *, states: bool, training: bool) -> None:
-    """`requests` are those whose states are still to be stored."""
+def _longest_stored(run: Run, index: Index) -> int:
+    """Of the prompts that the run has already, or will take from `--from`."""
+    owners = filter(None, (run, run.source))
+    return int(
+        max(Holdings.of(index.keys, each.journal, each.store).prompt_tokens.max(initial=0) for each in owners)
+    )
+
+
+def refuse_what_cannot_fit(
+    run: Run, index: Index, requests: Iterable[Request], *, states: bool, training: bool
+) -> None:
+    """`requests` are those of `index` whose states are still to be stored."""
     recipe, spec = run.recipe, vocabulary.sized(run.spec, run.recipe.head, distinct=1)
     workload = measure_workload(requests, recipe, run.target, ASSUMED_REPLY)
     needed = estimate.data_bytes(recipe, workload, spec, run.store.size()) * states
     needed += estimate.weights_bytes(recipe, spec, run.target) * (training and not run.training_began)
     findings = disk_findings(needed, run.folder)
     if training:
-        stored = splits.examples(run, "train").prompt_tokens.max(initial=0)
-        workload = replace(workload, longest_prompt=max(workload.longest_prompt, int(stored)))
+        workload = replace(workload, longest_prompt=max(workload.longest_prompt, _longest_stored(run, index)))
         findings += memory_findings(recipe, spec, replace(workload, longest_reply=0))
     if findings:
         raise InputError(findings[0].message, findings[0].fix)
@@ -142,6 +152,6 @@ def refuse_what_cannot_fit(run: Run, requests: Iterable[Request], *, states: boo
             finding.fix,
         )
     # With stored samples, `requests` are only some of the run's. `fit` looks at all of them.
-    if training and not stored and not run.source:
+    if training and workload.requests >= len(index) - len(run.skipped):
         for finding in idle_findings(recipe, spec, workload.examples):
             log.warning("If replies have up to %d tokens: %s %s", ASSUMED_REPLY, finding.message, finding.fix)

@@ -25,7 +25,7 @@ def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None
     if index != run.index or not status.finished(run, Stage.FIT):
         wanted = status.unstored(run, index)
         _brief(run, index, asks=bool(wanted.any()), training=training)
-        refuse_what_cannot_fit(run, requests.among(index, wanted), states=states, training=training)
+        refuse_what_cannot_fit(run, index, requests.among(index, wanted), states=states, training=training)
     stamped = requests.stamp and index == traffic
     run.traffic = {"stamp": requests.stamp, "summary": requests.summary} if stamped else None
     _record(run, index)

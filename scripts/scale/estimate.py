@@ -140,7 +140,7 @@ def errors(target: Path, log: Path, rows: list[Row], real: dict[str, int]) -> di
 def estimate_error(folder: Path) -> dict[str, Any]:
     writer, target = Writer(), folder / "estimate-target"
     tokenizer = save_target(target, writer)
-    rows = [*chats(writer, 20_000), *sessions(writer, 12, 20), *documents(writer, 100, 60_000)]
+    rows = [*chats(writer, 20_000), *sessions(writer, 12, 20), *documents(writer, 100, 52_000)]
     real = tokenized(tokenizer, rows)
     orders = {"chats_first": rows, "chats_last": rows[::-1], "shuffled": writer.draw.sample(rows, len(rows))}
     parts = {name: errors(target, folder / "estimate.jsonl", order, real) for name, order in orders.items()}

@@ -70,6 +70,17 @@ def test_without_its_source_the_fix_is_given_and_no_serve_line(copy, arguments, 
         assert str(copy / "head" / name) in result.stderr and "Restore it from a copy" in result.stderr
 
 
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_head_that_training_left_as_it_was_comes_back_too(run, long_run, tmp_path, epochs):
+    settings = {"train.learning_rate": 3.0, "head.grow_vocab": False}
+    options = {"from_run": run, "init": long_run / "head", "epochs": epochs, "settings": settings}
+    assert eagle_train.train(out=tmp_path, **options)["training"]["kept_old_head"] == bool(epochs)
+    before = files(tmp_path)
+    cut(tmp_path / "head" / WEIGHTS)
+    eagle_train.train(out=tmp_path, **options)
+    assert files(tmp_path) == before
+
+
 def test_frozen_weights_that_were_damaged_too_are_not_exported(copy, arguments):
     weights = load_file(copy / "start" / WEIGHTS)
     save_file(weights | {"lm_head.weight": weights["lm_head.weight"] * 2}, copy / "start" / WEIGHTS)

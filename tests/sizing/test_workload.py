@@ -126,3 +126,5 @@ def test_the_memory_check_sees_a_long_prompt_that_comes_last_or_is_stored(target
             eagle_train.capture(**options)
         with pytest.raises(eagle_train.InputError, match="Training needs"):
             eagle_train.distill(**options)
+    with pytest.raises(eagle_train.InputError, match="Training needs"):
+        eagle_train.distill(from_run=tmp_path / "run", out=tmp_path / "new")
