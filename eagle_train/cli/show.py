@@ -199,7 +199,8 @@ def plan(result: Result) -> str:
     return sections(
         table(rows | _agreement(result["prompt_check"])),
         findings(result),
-        f"To make the data on a server of your own:\n{result['extraction_command']}",
+        "To make the data on a server of your own, with the connector packed into the command. If it shares no folder "
+        f"with the trainer, first set server.states_port:\n{result['extraction_command']}",
         f"To serve the head:\n{result['serve_command']}",
     )
 

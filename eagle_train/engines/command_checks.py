@@ -1,6 +1,7 @@
 """What the user should know of the vLLM commands that we print or start."""
 
 import shlex
+from collections.abc import Sequence
 
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.engines.command_lines import CONNECTORS, SPECULATION, extracts_final_state, given_context
@@ -16,6 +17,8 @@ MORE_CONTEXT = (
     "For a longer one, give the extraction server more GPUs by tensor parallelism, larger GPUs, "
     "a higher --gpu-memory-utilization, or fewer head.aux_layers."
 )
+LOCAL_DATA = "--data-parallel-size-local", "-dpl"
+OWN_API_SERVERS = "--data-parallel-hybrid-lb", "-dph", "--data-parallel-external-lb", "-dpe"
 LATE_REDUCTION_SINCE = 29
 STAGES_PASS_STATES = "llama", "qwen2", "qwen3", "kimi_linear"
 STAGES_PASS_NO_STATES = (
@@ -106,6 +109,22 @@ def _padded_cache(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> 
     return Finding("does_not_fit", "warning", message, MORE_CONTEXT)
 
 
+def _network(args: Sequence[str], sizes: Parallelism) -> list[Finding]:
+    message = (
+        "To send states over the network, the extraction server needs VLLM_API_KEY, and pyarrow beside vLLM."
+    )
+    findings = [Finding("engine_support", "info", message)]
+    local = flags.value_of(args, *LOCAL_DATA) is not None and flags.count_of(args, *LOCAL_DATA) < sizes.data
+    spread = local or (sizes.data > 1 and flags.count_of(args, "--nnodes", "-n") > 1)
+    if spread and flags.value_of(args, *OWN_API_SERVERS) is None:
+        message = (
+            "An API server sends only its own machine's states, and some data-parallel ranks are on others."
+        )
+        fix = f"Add {OWN_API_SERVERS[0]}, and give each machine as a --server. Or use a shared folder."
+        findings.append(Finding("engine_support", "warning", message, fix))
+    return findings
+
+
 def _extraction(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> list[Finding]:
     sizes, findings = Parallelism.of(recipe.server.args), []
     if flags.value_of(recipe.server.args, *CONNECTORS) is not None:
@@ -116,6 +135,8 @@ def _extraction(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> li
         findings.append(Finding("engine_support", "warning", message, "Check that this suits your GPUs."))
     if LINEAR in target.layer_kinds:
         findings.append(_padded_cache(recipe, target, head))
+    if recipe.server.states_port is not None:
+        findings += _network(recipe.server.args, used)
     return findings
 
 

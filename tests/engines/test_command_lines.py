@@ -262,6 +262,22 @@ def test_kimi_k3_has_a_final_state_only_in_the_mixed_stream(setup, value, final)
             check_extraction(recipe.changed(server={"top_logprobs": False}), target)
 
 
+@pytest.mark.parametrize(
+    ("args", "warned"),
+    [
+        ("-dp 8", False),
+        ("-dp 8 -dpl 8", False),
+        ("-tp 16 --nnodes 2", False),
+        ("-dp 16 --data-parallel-size-local 8", True),
+        ("-dp 2 -tp 8 --nnodes 2", True),
+        ("-dp 16 -dpl 8 --data-parallel-hybrid-lb", False),
+    ],
+)
+def test_states_cannot_be_sent_from_a_machine_without_an_api_server(setup, args, warned):
+    findings = command_findings(*setup("qwen3", args.split(), **{"server.states_port": 8815}))
+    assert [finding.severity for finding in findings] == ["info", *["warning"] * warned]
+
+
 def test_extraction_drops_what_would_displace_or_refuse_our_connector(setup):
     settings = {"server.env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}}
     recipe, target, head = setup("qwen3", ["--kv-offloading-size", "8"], **settings)

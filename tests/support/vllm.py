@@ -5,7 +5,7 @@ import shlex
 import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -41,32 +41,41 @@ def without_speculation(line):
     return shlex.join(arguments[: arguments.index("--speculative-config")])
 
 
+class Running:
+    """A command line as eagle-train prints it, on loopback. It can be killed, and started again on its port."""
+
+    def __init__(self, folder, line):
+        self.port, self.line = free_port(), line
+        self.url, self.log = f"http://127.0.0.1:{self.port}", folder / f"{self.port}.log"
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            command = [*shlex.split(self.line), "--host", "127.0.0.1", "--port", str(self.port)]
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True, preexec_fn=end_with_parent
+            )
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + 500
+        while not _healthy(self.port):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-6000:]
+            time.sleep(0.3)
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
 @contextmanager
 def started(folder, *lines):
-    """Run command lines as eagle-train prints them, side by side, and yield their URLs."""
-    processes, ports = [], [free_port() for _ in lines]
-    try:
-        for line, port in zip(lines, ports, strict=True):
-            with (folder / f"{port}.log").open("w") as log:
-                command = [*shlex.split(line), "--host", "127.0.0.1", "--port", str(port)]
-                processes.append(
-                    subprocess.Popen(
-                        command, stdout=log, stderr=log, start_new_session=True, preexec_fn=end_with_parent
-                    )
-                )
-        deadline = time.monotonic() + 500
-        for process, port in zip(processes, ports, strict=True):
-            while not _healthy(port):
-                assert process.poll() is None and time.monotonic() < deadline, (
-                    folder / f"{port}.log"
-                ).read_text()[-6000:]
-                time.sleep(0.3)
-        yield [f"http://127.0.0.1:{port}" for port in ports]
-    finally:
-        for process in processes:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    """Run command lines side by side, and yield their URLs."""
+    with ExitStack() as stack:
+        servers = [stack.enter_context(closing(Running(folder, line))) for line in lines]
+        for server in servers:
+            server.wait_until_ready()
+        yield [server.url for server in servers]
 
 
 def _healthy(port):

@@ -7,6 +7,7 @@ server's host, keys and certificate. A flight is one request's file, as bytes; a
 import fcntl
 import hashlib
 import hmac
+import mmap
 import os
 import re
 import threading
@@ -39,7 +40,11 @@ def _being_written(lock: Path) -> bool:
 
 
 def _free(lock: Path) -> None:
-    lock.with_suffix("").unlink(missing_ok=True)
+    """The last close gives the memory back. That is slow for gigabytes, so no client waits for it."""
+    with suppress(FileNotFoundError):
+        file = lock.with_suffix("").open("rb")
+        lock.with_suffix("").unlink(missing_ok=True)
+        threading.Thread(target=file.close).start()
     lock.unlink(missing_ok=True)
 
 
@@ -74,7 +79,7 @@ class _KeyCheck(flight.ServerMiddlewareFactory):
 class StatesService(flight.FlightServerBase):
     def __init__(self, uri: str, folder: Path, keys: Sequence[str], seconds: float, **tls: Any) -> None:
         """It listens at once. States that nobody asks for are freed after `seconds`."""
-        self._folder, self._stopped = folder, threading.Event()
+        self._folder, self._stopped, self._pieces_sent = folder, threading.Event(), 0
         super().__init__(uri, middleware={"key": _KeyCheck(keys)}, **tls)
         threading.Thread(target=self._keep_sweeping, args=(seconds,), daemon=True).start()
 
@@ -97,12 +102,15 @@ class StatesService(flight.FlightServerBase):
         raise KeyError(NOT_HERE)
 
     def get_flight_info(self, context: Any, descriptor: Any) -> Any:
-        """Its size is -1 if the file is still not whole after a few seconds."""
+        """Its size is -1 if the file is still not whole after a few seconds. Its metadata then lets a client tell
+        a server that is busy with others from one that hangs."""
         lock, began = self._asked_for(descriptor.command or b""), time.monotonic()
         try:
             while _being_written(lock):
                 if (waited := time.monotonic() - began) > SECONDS_IN_A_CALL:
-                    return flight.FlightInfo(SCHEMA, descriptor, [], -1, -1)
+                    return flight.FlightInfo(
+                        SCHEMA, descriptor, [], -1, -1, app_metadata=str(self._pieces_sent)
+                    )
                 time.sleep(min(0.001 + waited / 4, 0.1))
                 os.utime(lock)
             size = lock.with_suffix("").stat().st_size
@@ -110,22 +118,26 @@ class StatesService(flight.FlightServerBase):
             _free(lock)
             raise KeyError(NOT_HERE) from None
         name = lock.name.removesuffix(SUFFIX)
-        pieces = [flight.FlightEndpoint(f"{name} {start}", []) for start in range(0, size, PIECE_BYTES)]
+        pieces = [
+            flight.FlightEndpoint(f"{name} {start}", [], app_metadata=str(min(PIECE_BYTES, size - start)))
+            for start in range(0, size, PIECE_BYTES)
+        ]
         return flight.FlightInfo(SCHEMA, descriptor, pieces, size, size)
 
     def do_get(self, context: Any, ticket: Any) -> Any:
-        """The last piece frees the file. The stream holds its map, and is sent without Python."""
+        """The stream holds a map of the piece, and is sent without Python."""
         name, _, start = ticket.ticket.partition(b" ")
         lock, first = self._asked_for(name), int(start)
-        with pa.memory_map(str(lock.with_suffix(""))) as file:
-            piece = file.read_buffer().slice(first)[:PIECE_BYTES]
-            if first + piece.size == file.size():
-                _free(lock)
+        with lock.with_suffix("").open("rb") as file:
+            size = min(PIECE_BYTES, os.fstat(file.fileno()).st_size - first)
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            piece = pa.py_buffer(mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ, offset=first))
+        self._pieces_sent += 1
         table = pa.table([pa.Array.from_buffers(pa.uint8(), piece.size, [None, piece])], schema=SCHEMA)
         return flight.RecordBatchStream(table.to_reader(BATCH_BYTES))
 
     def do_action(self, context: Any, action: Any) -> list[bytes]:
-        """The only one frees a file that is of no use."""
+        """The only one frees a file."""
         if action.type != "free":
             raise NotImplementedError(action.type)
         if not _being_written(lock := self._asked_for(action.body.to_pybytes())):
@@ -162,7 +174,12 @@ class Announcer:
         if not (self._port and config.parallel_config._api_process_rank):
             uri = _uri(bool(self._tls), _address(args.host or "0.0.0.0", self._port))
             folder, seconds = Path(settings["shared_storage_path"]), settings["network"]["waiting_seconds"]
-            self._service = StatesService(uri, folder, keys, seconds, **self._tls)
+            try:
+                self._service = StatesService(uri, folder, keys, seconds, **self._tls)
+            except pa.ArrowException as error:
+                raise ValueError(
+                    f"Port {self._port} may be taken: choose another server.states_port. {error}"
+                ) from None
             self._port = self._service.port
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:

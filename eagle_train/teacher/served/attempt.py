@@ -21,6 +21,9 @@ class Attempt:
         self._releases: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
+    def sign_of_work(self) -> None:
+        """Its server has shown one, short of a result."""
+
     def give_up(self) -> None:
         """Free what others may wait for. The thread goes on, so that it deletes the states of a late answer."""
         with self._lock:
@@ -44,6 +47,10 @@ def on_giving_up(release: Callable[[], None]) -> None:
     """Have `release` called if this thread's attempt is given up."""
     if attempt := current.get():
         attempt.on_giving_up(release)
+
+
+def sign_of_work() -> None:
+    (current.get() or Attempt()).sign_of_work()
 
 
 @contextmanager

@@ -21,6 +21,9 @@ class Try(Attempt):
         self.server_passed = False
         """Its check, after a fault."""
 
+    def sign_of_work(self) -> None:
+        self.health.heard(self)
+
     def may_answer(self) -> bool:
         """While it may, a copy on the same server would only double the work."""
         in_time = time.monotonic() - self.began < self.health.server.settings.timeout

@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,12 @@ import pyarrow as pa
 from pyarrow import flight
 
 from eagle_train.errors import InputError
-from eagle_train.teacher.served.http import API_KEY_VARIABLE, Server, Transient, Unreachable
+from eagle_train.teacher.served.attempt import sign_of_work
+from eagle_train.teacher.served.http import API_KEY_VARIABLE, Fault, Server, Transient, Unreachable
 
 SECONDS_FOR_A_CALL = 30.0
 """A call brings one piece of a file at most."""
+STREAMS = 2
 CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.http2.max_frame_size", (1 << 24) - 1),
@@ -78,27 +81,43 @@ class Remote:
             raise Transient(GONE) from None
         idle.append(client)
 
-    def _once_written(self, client: Any, options: Any) -> Any:
+    def _once_written(self) -> Any:
         deadline = time.monotonic() + self.server.settings.timeout
-        descriptor = flight.FlightDescriptor.for_command(self.request)
-        while (info := client.get_flight_info(descriptor, options)).total_bytes < 0:
-            if time.monotonic() > deadline:
-                raise Transient(STALLED)
+        descriptor, sent = flight.FlightDescriptor.for_command(self.request), None
+        with self._connection() as (client, options):
+            while (info := client.get_flight_info(descriptor, options)).total_bytes < 0:
+                if time.monotonic() > deadline:
+                    raise Transient(STALLED)
+                if sent not in (None, info.app_metadata):
+                    sign_of_work()
+                sent = info.app_metadata
         return info
+
+    def _fill(self, rest: np.ndarray, piece: Any) -> None:
+        with self._connection() as (client, options):
+            for chunk in client.do_get(piece.ticket, options):
+                part = chunk.data.column(0).to_numpy()
+                rest[: len(part)] = part
+                rest = rest[len(part) :]
+        if len(rest):
+            raise Transient(GONE)
+
+    def _free(self) -> None:
+        with suppress(Fault), self._connection() as (client, options):  # Else the server does so in time.
+            list(client.do_action(("free", self.request.encode()), options))
 
     def fetch(self) -> np.ndarray:
         """The file's bytes, which the server then frees."""
-        with self._connection() as (client, options):
-            info, filled = self._once_written(client, options), 0
-            data = np.empty(info.total_bytes, np.uint8)
-            for piece in info.endpoints:
-                for chunk in client.do_get(piece.ticket, options):
-                    part = chunk.data.column(0).to_numpy()
-                    data[filled : filled + len(part)] = part
-                    filled += len(part)
-        return data[:filled]
+        info = self._once_written()
+        data = np.empty(info.total_bytes, np.uint8)
+        parts = np.split(data, np.cumsum([int(piece.app_metadata) for piece in info.endpoints]))
+        with ThreadPoolExecutor(STREAMS) as streams:
+            for _ in streams.map(self._fill, parts, info.endpoints):
+                sign_of_work()
+        self._free()
+        return data
 
-    def free(self) -> None:
-        with self._connection() as (client, options):
-            self._once_written(client, options)
-            list(client.do_action(("free", self.request.encode()), options))
+    def discard(self) -> None:
+        with suppress(Fault):
+            self._once_written()
+            self._free()

@@ -133,5 +133,4 @@ def discard(place: Place | None) -> None:
         with _once_written(place):
             pass
     elif place:
-        with suppress(Fault):  # The server frees it in time.
-            place.free()
+        place.discard()
