@@ -117,7 +117,12 @@ def test_a_sample_that_cannot_be_captured_again_is_left_out_and_many_stop_the_ru
     bad = mock.tokenizer.decode(
         max((StoredRun(run).journal.read(row.key) for row in rows), key=lambda s: len(s.reply)).prompt
     )
-    options = {"from_run": run, "server": mock.url, "epochs": 1, "settings": {"store.max_gb": fifth_of(run)}}
+    options = {
+        "from_run": run,
+        "server": mock.url,
+        "epochs": 1,
+        "settings": {"store.max_gb": 2 * fifth_of(run)},
+    }
     eagle_train.capture(out=tmp_path / "one", **options)
     shutil.copytree(tmp_path / "one", tmp_path / "many")
 
@@ -249,7 +254,7 @@ def test_a_server_that_dies_while_streaming_ends_the_run_which_then_resumes(
     monkeypatch.setattr(http, "FIRST_WAIT", 0.002)
     (dying, other), options = (
         mocks,
-        {"from_run": run, "out": tmp_path / "run", "settings": {"store.max_gb": fifth_of(run)}},
+        {"from_run": run, "out": tmp_path / "run", "settings": {"store.max_gb": 2 * fifth_of(run)}},
     )
     dying.fault = lambda text, attempt: (
         dying.stop() and None if lines(tmp_path / "run/metrics.jsonl") else None
