@@ -113,10 +113,7 @@ def test_a_sample_that_cannot_be_captured_again_is_left_out_and_many_stop_the_ru
     run, mocks, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(http, "FIRST_WAIT", 0.002)
-    mock, rows = mocks[0], [row for row in StoredRun(run).index if row.split == "train"]
-    bad = mock.tokenizer.decode(
-        max((StoredRun(run).journal.read(row.key) for row in rows), key=lambda s: len(s.reply)).prompt
-    )
+    mock = mocks[0]
     options = {
         "from_run": run,
         "server": mock.url,
@@ -124,7 +121,11 @@ def test_a_sample_that_cannot_be_captured_again_is_left_out_and_many_stop_the_ru
         "settings": {"store.max_gb": 2 * fifth_of(run)},
     }
     eagle_train.capture(out=tmp_path / "one", **options)
-    shutil.copytree(tmp_path / "one", tmp_path / "many")
+    one = StoredRun(shutil.copytree(tmp_path / "one", tmp_path / "many"))
+    streamed = (
+        one.journal.read(row.key) for row in one.index if row.split == "train" and row.key not in one.store
+    )
+    bad = mock.tokenizer.decode(max(streamed, key=lambda sample: len(sample.reply)).prompt)
 
     mock.fault = lambda text, attempt: "nan" if text.startswith(bad) else None
     eagle_train.train(out=tmp_path / "one", **options)
