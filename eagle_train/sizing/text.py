@@ -57,7 +57,10 @@ def text_of(piece: Message | str) -> str:
 
 def bytes_of(piece: Piece) -> bytes:
     if isinstance(piece, list):
-        return array("q", piece).tobytes()
+        try:
+            return array("q", piece).tobytes()
+        except OverflowError:  # No vocabulary has such an id, so the request will be skipped.
+            return bytes(ID_BYTES * len(piece))
     return text_of(piece).encode(errors="replace")
 
 

@@ -16,6 +16,7 @@ from eagle_train.sizing.text import GROUP_OF
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.jobs import settled
 from eagle_train.training.examples import Examples
+from eagle_train.training.schedule import epoch_tokens
 
 RIVALS_TOKENS, DOUBT = 500_000, 1.25
 """Prompts whose estimates come within this factor of the longest are tokenized too, up to so many tokens."""
@@ -28,7 +29,8 @@ def _no_examples() -> Examples:
 @dataclass(frozen=True)
 class Workload:
     requests: int
-    training_share: float
+    epoch_tokens: float
+    """The supervised tokens of the training requests, by their weights."""
     prompt_tokens: int
     distinct_prompt_tokens: int
     """With each shared prefix counted once."""
@@ -38,10 +40,6 @@ class Workload:
     """That the limits allow."""
     examples: Examples = field(default_factory=_no_examples, compare=False)
     """The training requests, with estimated lengths."""
-
-    @property
-    def epoch_tokens(self) -> float:
-        return (self.reply_tokens - self.requests) * self.training_share
 
 
 def _prompts(survey: Survey, calibration: Calibration, context: int) -> NDArray[np.int32]:
@@ -101,21 +99,20 @@ def measure_workload(
     longest_reply, assumed = int(replies.max()), (replies > reply_length) & (np.asarray(survey.reply) == 0)
     reply_tokens = replies.sum(where=~assumed) + reply_length * np.count_nonzero(assumed)
     replies[assumed] = round(reply_length)
-    trains = np.asarray(survey.trains) > 0
     examples = Examples(
         np.frombuffer(survey.key, "V16"),
         np.asarray(survey.conversation),
         prompts,
         replies - 1,
         np.asarray(survey.weight),
-    )
+    )[(np.asarray(survey.trains) > 0) & (replies > 1)]
     return Workload(
         len(survey),
-        float(trains.mean()),
+        epoch_tokens(examples),
         int(prompts.sum()),
         _distinct(survey, calibration, prompts),
         int(prompts.max()),
         round(reply_tokens),
         longest_reply,
-        examples[trains & (replies > 1)],
+        examples,
     )

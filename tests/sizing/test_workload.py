@@ -128,3 +128,30 @@ def test_the_memory_check_sees_a_long_prompt_that_comes_last_or_is_stored(target
             eagle_train.distill(**options)
     with pytest.raises(eagle_train.InputError, match="Training needs"):
         eagle_train.distill(from_run=tmp_path / "run", out=tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    "unusable",
+    [
+        lambda at: {"messages": [{"role": "user", "content": f"{at}" * 600}]},
+        lambda at: {"prompt": [at, 2**63]},
+    ],
+    ids=["too long", "no such id"],
+)
+@pytest.mark.parametrize("usable", [0, 10])
+def test_requests_that_will_be_skipped_take_no_steps_away(run, target, tmp_path, unusable, usable):
+    log = tiny.write_traffic(
+        tmp_path / "log.jsonl", [*map(unusable, range(100)), *tiny.conversations(usable)]
+    )
+    for init in (None, run / "head"):
+        estimates = eagle_train.plan(target=target, traffic=log, init=init, max_tokens=4)["estimates"]
+        assert (estimates["reply_tokens"], estimates["steps"]) == (4 * usable, bool(usable))
+
+
+@pytest.mark.parametrize("weight", [0.5, 4])
+def test_the_planned_steps_follow_the_weights(target, tmp_path, weight):
+    log = tiny.write_traffic(tmp_path / "log.jsonl", tiny.sessions(40, turns=1))
+    settings = {"traffic.keep_replies": True, "traffic.weights": {"*": weight}, "train.batch_tokens": 40}
+    options = {"target": target, "traffic": log, "out": tmp_path / "run", "epochs": 2, "settings": settings}
+    planned = eagle_train.plan(**options)["estimates"]["steps"]
+    assert planned == pytest.approx(eagle_train.train(**options)["training"]["steps"], rel=0.1, abs=1)

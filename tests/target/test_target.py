@@ -233,5 +233,5 @@ def test_another_quantization_is_refused(tmp_path):
 
 def test_memory_for_long_prompts_is_that_of_a_micro_batch(families):
     recipe, target = load_recipe("kimi-k2.5-mla", {}), read_target(families / "targets/Kimi-K2.5")
-    agents = estimate.Workload(1000, 0.9, 20_000_000, 20_000_000, 20_000, 128_000)
+    agents = estimate.Workload(1000, 114_300, 20_000_000, 20_000_000, 20_000, 128_000)
     assert estimate.memory_bytes(recipe, design_head(recipe.head, target), agents, 8, on_gpu=True) < 60e9
