@@ -23,7 +23,7 @@ from eagle_train.target.spec import STREAM_VARIABLE
 if TYPE_CHECKING:
     from eagle_train.run.attempt import Run
 
-KEPT_OUTPUTS = "report.json", "report.html", "head"
+KEPT_OUTPUTS = "report.json", "report.html", "head", "replaced"
 OTHER_OUTPUTS = "outcome.json", "checkpoints", "metrics.jsonl", "tensorboard", "start", "start.json"
 """Of training. `start.json` goes last, so that a kill in between leaves a run that sets them aside again."""
 

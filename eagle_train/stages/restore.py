@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from eagle_train.stages.export import (
     write_outcome,
 )
 from eagle_train.stages.report import REPORT_VERSION
+from eagle_train.store.damage import Damaged
 from eagle_train.training.checkpoints import Checkpoints
 
 SCORE_MAY_FALL = 0.02
@@ -55,12 +57,15 @@ def _rebuilt(run: StoredRun, outcome: dict[str, Any]) -> StoredHead | None:
 
 
 def _scores_as_reported(run: StoredRun, head: StoredHead) -> bool | None:
-    """None where the report or the test split's states are gone."""
+    """None where the report or the test split's states are gone or damaged."""
     path, keys = run.folder / "report.json", splits.keys(run, "test")
     if not (path.exists() and keys and all(key in run.store for key in keys)):
         return None
     reported = read_versioned(path, REPORT_VERSION)["acceptance_length"]
-    return bool(acceptance_length(run, head, "test") >= (1 - SCORE_MAY_FALL) * reported)
+    try:
+        return bool(acceptance_length(run, head, "test") >= (1 - SCORE_MAY_FALL) * reported)
+    except Damaged:  # A later stage mends it.
+        return None
 
 
 def _unsound(run: StoredRun) -> list[str]:
@@ -69,10 +74,15 @@ def _unsound(run: StoredRun) -> list[str]:
     if missing := [name for name in HEAD_FILES if not (folder / name).is_file()]:
         return missing
     try:
-        scores = _scores_as_reported(run, read_head(folder, run.tensors))
+        tensors = run.tensors
+    except InputError as error:
+        log.warning("%s, so %s is not compared with what the run exported.", error.cause, folder)
+        return []
+    try:
+        head = read_head(folder, tensors)
     except InputError as error:
         return [CONFIG if CONFIG in error.cause else WEIGHTS]
-    if scores is None:
+    if (scores := _scores_as_reported(run, head)) is None:
         log.warning(
             "%s loads, but the run has no digest, checkpoint or test score to compare it with.", folder
         )
@@ -81,13 +91,14 @@ def _unsound(run: StoredRun) -> list[str]:
 
 def _originals(run: StoredRun, outcome: dict[str, Any], scratch: Path) -> dict[str, Path]:
     """For each file that can be made again, a copy as it was exported."""
-    if (head := _rebuilt(run, outcome)) is None:
-        return {}
-    head.write(scratch)
+    if head := _rebuilt(run, outcome):
+        head.write(scratch)
     # A later release may word the config otherwise. The one in `start/` is of the run's own.
     copies = [scratch / WEIGHTS, scratch / CONFIG, run.folder / "start" / CONFIG]
     if digests := outcome.get("sha256"):
         return {path.name: path for path in copies if sha256(path) == digests[path.name]}
+    if head is None:
+        return {}
     same = {path.name: path for path in copies if sha256(path) == sha256(run.folder / "head" / path.name)}
     if WEIGHTS not in same and _scores_as_reported(run, head) is False:
         return {}
@@ -100,8 +111,10 @@ def _fault(path: Path) -> str:
 
 def _replace(run: StoredRun, path: Path, original: Path) -> None:
     """The changed file is kept, as the change may have been meant."""
-    message, kept = f"{_fault(path)}, so it is exported again.", run.folder / "replaced" / path.name
+    message = f"{_fault(path)}, so it is exported again."
     if path.exists():
+        names = chain([path.name], (f"{path.stem}-{number}{path.suffix}" for number in count(2)))
+        kept = next(free for name in names if not (free := run.folder / "replaced" / name).exists())
         kept.parent.mkdir(exist_ok=True)
         path.replace(kept)
         message += f" What was there is now {kept}."

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import eagle_train
+from eagle_train.run.folder import StoredRun
 from tests.commands.test_older_runs import again, from_its_log, unpacked
-from tests.support.runs import SMALL, SMALL_FLAGS, cli, snapshot
+from tests.support.runs import SMALL, SMALL_FLAGS, cli, shards, snapshot
 
 
 def cut(path):
@@ -59,8 +60,26 @@ def test_a_damaged_file_is_named_and_exported_again(run, copy, arguments, name, 
     assert "exported again" not in cli("train", *arguments).stderr
 
 
-@pytest.mark.parametrize(("name", "damage"), DAMAGE[1:4])
-@pytest.mark.parametrize("lost", ["checkpoints", "start"])
+def test_every_changed_file_is_kept_and_leaves_with_its_head(copy, arguments):
+    for content in (b"first", b"second"):
+        (copy / "head" / WEIGHTS).write_bytes(content)
+        cli("train", *arguments)
+    eagle_train.forget(copy, StoredRun(copy).index.names()[0])
+    assert {path.read_bytes() for path in (copy / "earlier/1/replaced").iterdir()} == {b"first", b"second"}
+    assert not (copy / "replaced").exists()
+
+
+@pytest.mark.parametrize("damage", [edited, deleted])
+def test_the_config_comes_back_without_a_checkpoint(run, copy, arguments, damage):
+    damage(copy / "head" / CONFIG)
+    shutil.rmtree(copy / "checkpoints")
+    assert cli("distill", *arguments).exit_code == 0 and files(copy) == files(run)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "lost"),
+    [*((*each, "checkpoints") for each in DAMAGE[1:3]), *((*each, "start") for each in DAMAGE[1:4])],
+)
 def test_without_its_source_the_fix_is_given_and_no_serve_line(copy, arguments, name, damage, lost):
     damage(copy / "head" / name)
     shutil.rmtree(copy / lost)
@@ -131,6 +150,30 @@ def test_a_run_without_digests_is_checked_against_its_checkpoint(
         rerun(old, old)
 
 
+def without_digests_or_checkpoints(run):
+    outcome = json.loads((run / "outcome.json").read_text()) | {"version": 1}
+    del outcome["sha256"]
+    (run / "outcome.json").write_text(json.dumps(outcome))
+    shutil.rmtree(run / "checkpoints")
+    return run
+
+
+def test_a_head_is_not_blamed_for_a_lost_copy_of_the_target(copy):
+    shutil.rmtree(without_digests_or_checkpoints(copy) / "target")
+    result = cli("push", copy / "head", "team/head", "--dry-run")
+    assert result.exit_code == 0 and "is not compared" in result.stderr
+
+
+def test_damaged_states_that_the_check_meets_are_captured_again(run, copy, arguments):
+    for shard in shards(without_digests_or_checkpoints(copy) / "features"):
+        data = bytearray(shard.read_bytes())
+        for at in range(len(data) // 10, len(data) * 8 // 10, 500):
+            data[at] ^= 255
+        shard.write_bytes(data)
+    result = cli("distill", *arguments)
+    assert result.exit_code == 0 and "damaged" in result.stderr and files(copy) == files(run)
+
+
 def shuffled_rows(path):
     weights = load_file(path)
     save_file(weights | {"lm_head.weight": torch.roll(weights["lm_head.weight"], 1, 0)}, path)
@@ -138,10 +181,7 @@ def shuffled_rows(path):
 
 @pytest.mark.parametrize("damage", [None, cut, deleted, shuffled_rows])
 def test_with_no_checkpoint_either_it_must_load_and_score_as_reported(long_run, target, tmp_path, damage):
-    old = shutil.copytree(long_run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    outcome = json.loads((old / "outcome.json").read_text()) | {"version": 1}
-    del outcome["sha256"]
-    (old / "outcome.json").write_text(json.dumps(outcome))
+    old = without_digests_or_checkpoints(shutil.copytree(long_run, tmp_path / "run"))
     if damage:
         damage(old / "head" / WEIGHTS)
     result = cli("push", old / "head", "team/head", "--dry-run")
