@@ -1,8 +1,10 @@
 """A server that hangs, fails or dies. Most tests shorten the clock; the first leaves every default alone."""
 
+import gc
 import logging
 import threading
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -162,6 +164,31 @@ def test_a_slow_server_whose_engine_shows_work_is_left_alone(quick, serve, teach
     assert (asked(slow), asked(fast)) == (2, 2) and "set aside" not in caplog.text
 
 
+def test_a_working_server_is_not_blamed_for_the_time_that_we_took_over_a_result(
+    quick, serve, teacher_of, caplog
+):
+    slow, fast = serve(), serve()
+    slow.fault, slow.gauges = on_traffic(2.5 * PATIENCE), True
+    results = teacher_of(slow, fast).capture(samples(fast, 4))
+    next(results)
+    time.sleep(1.3 * PATIENCE)
+    assert len(list(results)) == 3
+    assert (asked(slow), asked(fast)) == (2, 2) and "set aside" not in caplog.text
+
+
+def test_states_that_were_used_do_not_wait_for_the_garbage_collector(quick, serve, teacher_of, stack):
+    mock = serve()
+    teacher, mock.fault = (
+        teacher_of(mock),
+        lambda text, attempt: 500 if "traffic" in text and not attempt else None,
+    )
+    gc.disable()
+    stack.callback(gc.enable)
+    states = [weakref.ref(features.aux[0]) for features in teacher.capture(samples(mock, 6))]
+    assert len(states) == 6
+    until(lambda: all(each() is None for each in states))
+
+
 def test_a_slow_server_without_gauges_is_soon_known_to_be_slow(quick, serve, teacher_of):
     slow, fast = serve(), serve()
     teacher, slow.fault = teacher_of(slow, fast), on_traffic(1.4 * PATIENCE)
@@ -272,6 +299,16 @@ def test_a_run_under_way_waits_for_its_extraction_server_at_a_later_preflight(
     assert asked(second) == 2
 
 
+def test_transformers_does_not_stand_in_unasked_for_an_extraction_server_that_is_down(
+    quick, serve, teacher_of, target, stack
+):
+    down, plain = serve(), stack.enter_context(serving(Mock(target)))
+    down.stop()
+    with pytest.raises(InputError, match=f"{down.url} does not answer, and no other server emits states"):
+        teacher_of(plain, down)
+    assert teacher_of(plain, down, capture="transformers").mode == "transformers, by prefill"
+
+
 def test_a_signal_ends_the_wait_for_a_server(quick, serve, teacher_of, stack):
     mock = serve()
     teacher = teacher_of(mock)
@@ -280,6 +317,15 @@ def test_a_signal_ends_the_wait_for_a_server(quick, serve, teacher_of, stack):
     stop_requested.set()
     with pytest.raises(KeyboardInterrupt):
         list(teacher.capture(samples(mock, 2)))
+
+
+def test_a_signal_ends_the_wait_for_a_server_that_hangs_at_a_later_preflight(quick, serve, teacher_of, stack):
+    mock = serve()
+    mock.awake.clear()
+    stack.callback(stop_requested.clear)
+    stop_requested.set()
+    with pytest.raises(KeyboardInterrupt):
+        teacher_of(mock, absence="awaited", timeout=4 * PATIENCE, retries=1)
 
 
 def test_the_check_of_prompts_is_not_tied_to_the_first_server(quick, serve, teacher_of):

@@ -20,6 +20,8 @@ class Try(Attempt):
         self.error: BaseException | None = None
         self.server_passed = False
         """Its check, after a fault."""
+        self.won = False
+        """It was the first to give a result. Only its results are passed on."""
 
     def sign_of_work(self) -> None:
         self.health.heard(self)
@@ -35,9 +37,8 @@ class Errand:
     number: int
     task: Any
     tries: list[Try] = field(default_factory=list)
-    """Those whose threads still run."""
-    winner: Try | None = None
-    """The first to give a result. Only its results are passed on."""
+    """Those whose threads still run. To refer to any other would keep its states until Python collects cycles."""
+    answered: bool = False
     faults: list[tuple[Health, Fault]] = field(default_factory=list)
     """On servers that passed their check."""
     outages: int = 0

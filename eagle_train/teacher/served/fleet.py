@@ -37,6 +37,7 @@ class Fleet:
             self.health[server].set_aside(trouble)
         self.present = list(self.probed.values())
         """Those for the preflight to check. Any other must be like one of them."""
+        self.absent = list(absent)
         self.on_joining: Callable[[Server, Server], None] = lambda server, like: None
         self._teams: list[tuple[list[Health], set[Server]]] = []
         self._lock = threading.Lock()

@@ -40,7 +40,7 @@ class Health:
         self._heard = self._back = self._checked = self._rested = self._next_check = (
             self._next_look
         ) = -math.inf
-        self._alone = -math.inf
+        self._alone = self._tended = -math.inf
         self._strikes = self._rests = 0
         self._slow: deque[tuple[float, float]] = deque(maxlen=8)
         """Long silences that ended in an answer: when, and how long."""
@@ -109,7 +109,9 @@ class Health:
         quiet, now = self.quiet, time.monotonic()
         stand_in = any(each is not self and each.up and each.quiet < each.patience / 2 for each in team)
         with self._lock:
-            self._alone = self._alone if stand_in else now
+            # While the reader of the results was busy, nobody looked at the gauges.
+            watched, self._tended = now - self._tended < PATIENCE / 4, now
+            self._alone = self._alone if stand_in and watched else now
             # With nobody to take them, its requests stay until they time out. One that has only just answered may
             # be as slow as this one.
             replaceable = now - self._alone > PATIENCE / 4

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+import traceback
 from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -54,7 +55,7 @@ class _Pass:
                 errand = attempt.errand
                 if result is _ENDED:
                     yield from self._ended(attempt)
-                elif errand.winner is attempt or (errand in self._open and self._wins(attempt)):
+                elif attempt.won or (errand in self._open and self._wins(attempt)):
                     yield result
         finally:
             self._over = True
@@ -70,6 +71,9 @@ class _Pass:
             for result in self.work(health.server, attempt.errand.task, attempt.held):
                 health.heard(attempt)
                 self._events.put((attempt, result))
+        except Fault as fault:  # Its traceback is part of a cycle, and would keep the pass's states.
+            traceback.clear_frames(fault.__traceback__)
+            attempt.error = type(fault)(*fault.args)
         except BaseException as error:
             attempt.error = error
         attempt.server_passed = isinstance(attempt.error, Fault) and health.passes_check()
@@ -158,9 +162,9 @@ class _Pass:
 
     def _wins(self, attempt: Try) -> bool:
         errand = attempt.errand
-        if errand.winner:
+        if errand.answered:
             return False
-        errand.winner = attempt
+        errand.answered = attempt.won = True
         for rival in errand.tries:
             if rival is not attempt:
                 self._give_up(rival)
@@ -179,7 +183,7 @@ class _Pass:
 
     def _ask_again(self, errand: Errand) -> None:
         """Never after a result: a reply is kept, and its missing states are left to the caller."""
-        if errand.winner:
+        if errand.answered:
             self._open.discard(errand)
         else:
             insort(self._queue, errand, key=lambda each: each.number)
@@ -193,7 +197,7 @@ class _Pass:
             return
         if error and not isinstance(error, Fault):
             raise error
-        if not isinstance(error, Fault) or errand.winner:
+        if not isinstance(error, Fault) or errand.answered:
             self._open.discard(errand)
         elif errand.deserves_another(attempt, error, self._up()):
             self._ask_again(errand)

@@ -52,7 +52,7 @@ def roll_call(
         threading.Thread(target=ask, args=(server, 0), daemon=True).start()
     with waiting(lambda: f"an answer from {', '.join(each.url for each in absent())}", any_rank=True):
         while any(each not in failed or awaiting() for each in absent()) and time.monotonic() < deadline:
-            if failed and stop_requested.is_set():
+            if stop_requested.is_set() and (failed or time.monotonic() - began > health.PATIENCE):
                 raise KeyboardInterrupt
             try:
                 server, outcome = outcomes.get(timeout=0.1)

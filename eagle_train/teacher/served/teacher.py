@@ -74,6 +74,16 @@ class ServedTeacher(Teacher):
         self._extractors = servers.team(self._columns)
         plain = {probed.server: probed for probed in fleet if not probed.states}
         self._method = _capture_method(recipe.server.capture, fleet, needs)
+        if servers.absent and (recipe.server.capture, self._method, needs) == (
+            "auto",
+            "transformers",
+            "both",
+        ):
+            raise InputError(
+                f"{servers.absent[0].url} does not answer, and no other server emits states",
+                "Start it, and run the same command. If it emits none either, leave it out or set "
+                "server.capture=transformers.",
+            )
         self._generators = servers.team(plain if plain and self._method != "inline" else self._columns)
         self._embedded = self._load(layers) if self._method == "transformers" and needs != "replies" else None
         for probed in plain.values():
