@@ -3,8 +3,9 @@
     python scripts/bench_transport.py [--json] [--megabytes 8 128 1024]
 
 Another process serves files in /dev/shm, as an extraction server does. Ours is timed from the first call until
-`take` returns the checked tensor, and includes freeing the file. The bare copy sends the same bytes from memory over an
-open connection, into new memory as ours must; a second one fills a buffer that is used again. They take turns.
+`take` returns the checked tensor. The server gives the memory back just after that.
+The bare copy sends the same bytes from memory over an open connection, into new memory as ours must.
+A second one fills a buffer that is used again. They take turns.
 """
 
 import argparse
@@ -63,6 +64,12 @@ def copy(connection: socket.socket, into: np.ndarray) -> np.ndarray:
     return into
 
 
+def settle(size: int) -> None:
+    """A virtual machine is slow to touch memory that it has not used lately, which would fall on whoever goes first."""
+    time.sleep(0.05 + size / 2e9)
+    np.ones(size, np.uint8)
+
+
 def measure(remote: Remote, connection: socket.socket, count: int, size: int, repeats: int) -> dict:
     tokens, used = list(range(count)), np.ones(size, np.uint8)
     ways = {
@@ -75,6 +82,7 @@ def measure(remote: Remote, connection: socket.socket, count: int, size: int, re
         connection.sendall(b"w")
         connection.recv(1)
         for name, way in ways.items():
+            settle(size)
             began = time.perf_counter()
             result = way()
             rates[name].append(size / 1e9 / (time.perf_counter() - began))

@@ -22,7 +22,7 @@ from pyarrow import flight
 
 STATES_HEADER, ADDRESS_VARIABLE = "x-eagle-train-states", "EAGLE_TRAIN_STATES_ADDRESS"
 SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
-PIECE_BYTES, BATCH_BYTES = 32 << 20, 1 << 20
+PIECE_BYTES, BATCH_BYTES = 32 << 20, 4 << 20
 """A piece is one call, so that a short deadline can tell a stalled transfer from a long one."""
 SECONDS_IN_A_CALL = 5.0
 NAME, SUFFIX = re.compile(r"\w[\w.:-]{0,199}", re.ASCII), ".safetensors.lock"
@@ -44,7 +44,7 @@ def _free(lock: Path) -> None:
     with suppress(FileNotFoundError):
         file = lock.with_suffix("").open("rb")
         lock.with_suffix("").unlink(missing_ok=True)
-        threading.Thread(target=file.close).start()
+        threading.Timer(0.02, file.close).start()
     lock.unlink(missing_ok=True)
 
 
@@ -130,8 +130,9 @@ class StatesService(flight.FlightServerBase):
         lock, first = self._asked_for(name), int(start)
         with lock.with_suffix("").open("rb") as file:
             size = min(PIECE_BYTES, os.fstat(file.fileno()).st_size - first)
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            piece = pa.py_buffer(mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ, offset=first))
+            mapped = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=first)
+        mapped.madvise(mmap.MADV_SEQUENTIAL)
+        piece = pa.py_buffer(mapped)
         self._pieces_sent += 1
         table = pa.table([pa.Array.from_buffers(pa.uint8(), piece.size, [None, piece])], schema=SCHEMA)
         return flight.RecordBatchStream(table.to_reader(BATCH_BYTES))

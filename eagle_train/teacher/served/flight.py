@@ -22,11 +22,12 @@ from eagle_train.teacher.served.http import API_KEY_VARIABLE, Fault, Server, Tra
 
 SECONDS_FOR_A_CALL = 30.0
 """A call brings one piece of a file at most."""
-STREAMS = 2
+STREAMS = 4
 CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.http2.max_frame_size", (1 << 24) - 1),
     ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.bdp_probe", 0),
 ]
 GONE, STALLED = "the server no longer has the request's states", "the server's states did not come in time"
 
@@ -53,6 +54,8 @@ class Remote:
                 f"{url} offers its states at {self.uri}, without TLS",
                 "Give vLLM itself --ssl-certfile and --ssl-keyfile, or reach it by http:// on a private network.",
             )
+        # Once glibc has freed a block this large, it stops handing gRPC's buffers back to the kernel after each use.
+        np.empty(30 << 20, np.uint8)
         return flight.connect(self.uri, generic_options=CHANNEL, **tls)
 
     @contextmanager
@@ -112,7 +115,7 @@ class Remote:
         data = np.empty(info.total_bytes, np.uint8)
         parts = np.split(data, np.cumsum([int(piece.app_metadata) for piece in info.endpoints]))
         with ThreadPoolExecutor(STREAMS) as streams:
-            for _ in streams.map(self._fill, parts, info.endpoints):
+            for _ in (streams.map if len(info.endpoints) > 1 else map)(self._fill, parts, info.endpoints):
                 sign_of_work()
         self._free()
         return data
