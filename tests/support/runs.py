@@ -148,3 +148,10 @@ def unpacked(name, folder):
 
 def shard_bytes(folder):
     return sum(path.stat().st_size for path in shards(folder))
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

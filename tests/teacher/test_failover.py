@@ -26,6 +26,7 @@ from eagle_train.teacher.served import health, http
 from eagle_train.teacher.served.managed import STATES_FOLDER
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
+from tests.support.runs import until
 
 LAYERS = 2, 4, 5
 PATIENCE = 2.0
@@ -55,11 +56,11 @@ def serve(target, tmp_path, stack):
 
 @pytest.fixture
 def teacher_of(target, tmp_path, stack):
-    def teacher_of(*mocks, absence="tolerated", **settings):
+    def teacher_of(*mocks, absence="tolerated", needs="both", **settings):
         server = {"urls": [mock.url for mock in mocks], "concurrency": 2} | settings
         recipe = Recipe().changed(target={"model": str(target)}, server=server, generate={"max_tokens": 3})
         tensors = read_tensors(target_of(recipe))
-        return stack.enter_context(open_teacher(recipe, tensors, LAYERS, tmp_path, "both", absence))
+        return stack.enter_context(open_teacher(recipe, tensors, LAYERS, tmp_path, needs, absence))
 
     return teacher_of
 
@@ -87,13 +88,6 @@ def assert_captured(teacher, mock, wanted):
         with mock.lock:
             aux, _, _ = tiny.plain_states(mock.model, features.tokens[:-1].tolist(), LAYERS)
         torch.testing.assert_close(torch.cat(features.aux), aux, rtol=1e-4, atol=1e-4)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def assert_used_again(teacher, mock):
@@ -304,8 +298,9 @@ def test_transformers_does_not_stand_in_unasked_for_an_extraction_server_that_is
 ):
     down, plain = serve(), stack.enter_context(serving(Mock(target)))
     down.stop()
-    with pytest.raises(InputError, match=f"{down.url} does not answer, and no other server emits states"):
-        teacher_of(plain, down)
+    for needs in ("both", "states"):
+        with pytest.raises(InputError, match=f"{down.url} does not answer, and no other server emits states"):
+            teacher_of(plain, down, needs=needs)
     assert teacher_of(plain, down, capture="transformers").mode == "transformers, by prefill"
 
 

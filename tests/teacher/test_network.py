@@ -7,7 +7,9 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +29,7 @@ from eagle_train.teacher.served.http import Fault, Server, Transient, Unreachabl
 from eagle_train.teacher.served.states import discard, locate, take
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
+from tests.support.runs import until
 
 KEY, NAME, ROW_BYTES = "a-key", "cmpl-1-0-0123abcd", 2 * 4 * 1024
 
@@ -220,6 +223,36 @@ def test_a_stalled_fetch_times_out(listen, folder, monkeypatch):
     monkeypatch.setattr(flight, "SECONDS_FOR_A_CALL", 1)
     with pytest.raises(Transient, match="in time"):
         take(remote(listen(kind=stalling())), write(folder)[0])
+    until(lambda: not list(folder.iterdir()))
+
+
+def test_many_fetches_take_turns_on_a_slow_link_and_end_with_their_server(listen, folder):
+    under_way, most = [], []
+
+    class Slow(StatesService):
+        def do_get(self, context, ticket):
+            under_way.append(1)
+            most.append(len(under_way))
+            time.sleep(0.1)
+            under_way.pop()
+            return super().do_get(context, ticket)
+
+    first = remote(listen(kind=Slow))
+    tokens = {f"r{at}": write(folder, name=f"r{at}")[0] for at in range(60)}
+    with ThreadPoolExecutor(len(tokens)) as threads:
+        fetches = [threads.submit(take, replace(first, request=name), ids) for name, ids in tokens.items()]
+        until(lambda: len(most) > 2 * flight.STREAMS)
+        first.server.close()
+    stopped = [fetch for fetch in fetches if "has stopped" in str(fetch.exception())]
+    assert max(most) == flight.STREAMS and len(stopped) == len(tokens) - len(most) > 0
+
+
+def test_a_file_is_kept_while_its_fetch_waits_for_a_turn(listen, folder, monkeypatch):
+    monkeypatch.setattr(flight, "SECONDS_FOR_A_CALL", 1)
+    place, tokens = remote(listen(seconds=2)), write(folder)[0]
+    flight._turns[place.server] = turns = threading.Semaphore(0)
+    threading.Timer(3, turns.release).start()
+    assert len(take(place, tokens).states) == len(tokens)
 
 
 def test_a_port_that_comes_back_is_used_at_once(listen, folder):

@@ -22,7 +22,7 @@ from pyarrow import flight
 
 STATES_HEADER, ADDRESS_VARIABLE = "x-eagle-train-states", "EAGLE_TRAIN_STATES_ADDRESS"
 SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
-PIECE_BYTES, BATCH_BYTES = 32 << 20, 4 << 20
+PIECE_BYTES, BATCH_BYTES = 32 << 20, 1 << 20
 """A piece is one call, so that a short deadline can tell a stalled transfer from a long one."""
 SECONDS_IN_A_CALL = 5.0
 NAME, SUFFIX = re.compile(r"\w[\w.:-]{0,199}", re.ASCII), ".safetensors.lock"

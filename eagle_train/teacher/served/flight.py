@@ -1,6 +1,7 @@
 """Fetch a request's file from the Arrow Flight service of the server that made it."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from eagle_train.teacher.served.http import API_KEY_VARIABLE, Fault, Server, Tra
 SECONDS_FOR_A_CALL = 30.0
 """A call brings one piece of a file at most."""
 STREAMS = 4
+"""Pieces under way from one server, over all fetches. With more, a slow link would finish none of them in time."""
 CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.http2.max_frame_size", (1 << 24) - 1),
@@ -33,6 +35,7 @@ GONE, STALLED = "the server no longer has the request's states", "the server's s
 
 _idle: WeakKeyDictionary[Server, dict[str, list[Any]]] = WeakKeyDictionary()
 """Connections, by address. Each carries one fetch at a time, and they close when their server is dropped."""
+_turns: WeakKeyDictionary[Server, threading.Semaphore] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Remote:
     @contextmanager
     def _connection(self) -> Iterator[tuple[Any, Any]]:
         """A client, and the options of its calls. One that failed is not used again, as gRPC would back off."""
+        if self.server.closed:
+            raise Fault("the run has stopped")
         idle = _idle.setdefault(self.server, {}).setdefault(self.uri, [])
         key = f"Bearer {os.environ.get(API_KEY_VARIABLE, '')}".strip()
         seconds = min(SECONDS_FOR_A_CALL, self.server.settings.timeout)
@@ -96,8 +101,18 @@ class Remote:
                 sent = info.app_metadata
         return info
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        turns = _turns.setdefault(self.server, threading.Semaphore(STREAMS))
+        while not turns.acquire(timeout=SECONDS_FOR_A_CALL / 2):
+            self._once_written()  # The server frees a file that nobody asks for.
+        try:
+            yield
+        finally:
+            turns.release()
+
     def _fill(self, rest: np.ndarray, piece: Any) -> None:
-        with self._connection() as (client, options):
+        with self._turn(), self._connection() as (client, options):
             for chunk in client.do_get(piece.ticket, options):
                 part = chunk.data.column(0).to_numpy()
                 rest[: len(part)] = part
@@ -114,9 +129,15 @@ class Remote:
         info = self._once_written()
         data = np.empty(info.total_bytes, np.uint8)
         parts = np.split(data, np.cumsum([int(piece.app_metadata) for piece in info.endpoints]))
-        with ThreadPoolExecutor(STREAMS) as streams:
-            for _ in (streams.map if len(info.endpoints) > 1 else map)(self._fill, parts, info.endpoints):
-                sign_of_work()
+        try:
+            with ThreadPoolExecutor(STREAMS) as streams:
+                for _ in (streams.map if len(info.endpoints) > 1 else map)(self._fill, parts, info.endpoints):
+                    sign_of_work()
+        except (
+            Fault
+        ):  # Its file would hold up other requests. The server may be hung, so nobody waits for this.
+            threading.Thread(target=self._free, daemon=True).start()
+            raise
         self._free()
         return data
 

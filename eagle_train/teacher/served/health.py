@@ -1,6 +1,8 @@
 """Whether a server is fit for requests. It is remembered from pass to pass, and shared by their threads."""
 
+import logging
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -133,7 +135,9 @@ class Health:
             if self.up and not self.server.closed:
                 self.out_since = time.monotonic()
                 self._next_check = self.out_since + pause(0)
-                log.warning(
+                # Ranks above 0 show only errors, and one of them may be alone in meeting this.
+                log.log(
+                    logging.WARNING if os.environ.get("RANK", "0") == "0" else logging.ERROR,
                     "%s is set aside: %s. Its requests go to the other servers, if there are any. "
                     "It is tried again from time to time.",
                     *(self.server.url, trouble),

@@ -74,11 +74,8 @@ class ServedTeacher(Teacher):
         self._extractors = servers.team(self._columns)
         plain = {probed.server: probed for probed in fleet if not probed.states}
         self._method = _capture_method(recipe.server.capture, fleet, needs)
-        if servers.absent and (recipe.server.capture, self._method, needs) == (
-            "auto",
-            "transformers",
-            "both",
-        ):
+        stands_in = recipe.server.capture == "auto" and self._method == "transformers"
+        if servers.absent and stands_in and needs != "replies":
             raise InputError(
                 f"{servers.absent[0].url} does not answer, and no other server emits states",
                 "Start it, and run the same command. If it emits none either, leave it out or set "
