@@ -131,7 +131,7 @@ class _Pass:
         if self._time_left(servers) < 0 or all(each.server.closed for each in servers):
             raise EagleTrainError(
                 "; ".join(f"{each.server.url} has stopped answering ({each.trouble})" for each in servers),
-                "Finished work is kept. Restart it if it is down, then run the same command. To wait longer, raise server.timeout.",
+                "Finished work is kept. Once it is up, run the same command. To wait longer, raise server.timeout.",
             )
 
     def _dispatch(self) -> None:
