@@ -16,6 +16,9 @@ import json
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -181,10 +184,10 @@ class Features:
         return pieces or [self.aux[0][:0]]
 
 
-def common_prefix(a: Tensor, b: Tensor) -> int:
+def common_prefix(a: Tensor | NDArray[Any], b: Tensor | NDArray[Any]) -> int:
     """How many leading tokens two sequences share."""
-    length = min(len(a), len(b))
-    return int((a[:length] == b[:length]).cumprod(0).sum())
+    differs = np.asarray(a[: len(b)] != b[: len(a)])
+    return int(differs.argmax()) if differs.any() else len(differs)
 
 
 @dataclass(frozen=True)

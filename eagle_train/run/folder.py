@@ -157,13 +157,17 @@ class StoredRun:
         """Under a disk cap, a reply needs no stored states."""
         return self.recipe.store.max_gb is not None
 
+    def holdings_of(self, index: Index) -> Holdings:
+        """The last one is kept until the journal or the store changes."""
+        tables = self.journal.tree.table, self.store.tree.table
+        now = index, *tables, *(table.changes for table in tables)
+        if self._holdings is None or self._holdings[0] != now:
+            self._holdings = now, Holdings.of(index.keys, self.journal, self.store)
+        return self._holdings[1]
+
     @property
     def holdings(self) -> Holdings:
-        tables = self.journal.tree.table, self.store.tree.table
-        now = self.index, *tables, *(table.changes for table in tables)
-        if self._holdings is None or self._holdings[0] != now:
-            self._holdings = now, Holdings.of(self.index.keys, self.journal, self.store)
-        return self._holdings[1]
+        return self.holdings_of(self.index)
 
     def skipping(self, which: Callable[[dict[str, Any]], bool] = bool) -> Mask:
         """For each request of the index, whether it was skipped."""

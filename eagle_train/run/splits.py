@@ -37,7 +37,7 @@ def examples(run: StoredRun, split: Split, *, replay: bool = False) -> Examples:
 
 
 def keys(run: StoredRun, split: Split, *, replay: bool = False) -> list[str]:
-    return [example.key for example in examples(run, split, replay=replay)]
+    return examples(run, split, replay=replay).hex_keys()
 
 
 def training_examples(run: StoredRun, settings: TrainSettings) -> Examples:

@@ -13,7 +13,6 @@ from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe, StoreSettings
 from eagle_train.records import Finding
 from eagle_train.run.folder import READING, StoredRun
-from eagle_train.run.holdings import Holdings
 from eagle_train.run.index import Index
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import UNSET_IN_VERSION_1
@@ -121,7 +120,7 @@ def held_out_first(run: Run, rows: Mask | slice = slice(None)) -> Keys:
 
 def unstored(run: Run, index: Index) -> Mask:
     """The requests that need more disk."""
-    held = run.holdings if index is run.index else Holdings.of(index.keys, run.journal, run.store)
+    held = run.holdings_of(index)
     stored = held.captured | index.having(as_keys(run.skipped))
     if run.streams and run.training_began:
         stored |= held.answered

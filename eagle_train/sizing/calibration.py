@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle_train.records import Request, Sample, Skip
+from eagle_train.records import Request, Sample, Skip, common_prefix
 from eagle_train.sizing.survey import Held, Survey
 from eagle_train.sizing.text import GROUP_OF, GROUPS, bytes_of, weights_of
 
@@ -15,11 +15,6 @@ MEASURED_TOKENS = 2_000_000
 COST_OF_A_CALL = 400
 """In tokens. It also bounds the number of short requests that are tokenized."""
 Floats = NDArray[np.floating[Any]]
-
-
-def shared_length(a: NDArray[Any], b: NDArray[Any]) -> int:
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
 
 
 @dataclass(frozen=True)
@@ -36,8 +31,8 @@ class Measured:
         text = np.frombuffer(self.text, np.uint8)
         shared = [
             (
-                shared_length(text, np.frombuffer(other.text, np.uint8)),
-                shared_length(self.prompt, other.prompt),
+                common_prefix(text, np.frombuffer(other.text, np.uint8)),
+                common_prefix(self.prompt, other.prompt),
             )
             for other in others
         ]

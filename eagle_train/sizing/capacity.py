@@ -18,7 +18,6 @@ from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Finding, Request
 from eagle_train.run.attempt import Run
-from eagle_train.run.holdings import Holdings
 from eagle_train.run.index import Index
 from eagle_train.sizing import estimate
 from eagle_train.sizing.ranks import idle_findings
@@ -124,9 +123,7 @@ def memory_findings(recipe: Recipe, spec: HeadSpec, workload: Workload | None) -
 def _longest_stored(run: Run, index: Index) -> int:
     """Of the prompts that the run has already, or will take from `--from`."""
     owners = filter(None, (run, run.source))
-    return int(
-        max(Holdings.of(index.keys, each.journal, each.store).prompt_tokens.max(initial=0) for each in owners)
-    )
+    return int(max(each.holdings_of(index).prompt_tokens.max(initial=0) for each in owners))
 
 
 def refuse_what_cannot_fit(

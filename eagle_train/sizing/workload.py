@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle_train.recipe.model import Recipe
-from eagle_train.records import Request
-from eagle_train.sizing.calibration import COST_OF_A_CALL, Calibration, shared_length
+from eagle_train.records import Request, common_prefix
+from eagle_train.sizing.calibration import COST_OF_A_CALL, Calibration
 from eagle_train.sizing.survey import Survey
 from eagle_train.sizing.template import Template
 from eagle_train.sizing.text import GROUP_OF
@@ -64,7 +64,7 @@ def _distinct(survey: Survey, calibration: Calibration, prompts: NDArray[np.int3
     if len(calibration.measured) == len(survey):
         used = (each.prompt for row, each in calibration.measured.items() if each and prompts[row])
         ordered = sorted(used, key=lambda prompt: prompt.tobytes())
-        return int(prompts.sum()) - sum(shared_length(a, b) for a, b in pairwise(ordered))
+        return int(prompts.sum()) - sum(common_prefix(a, b) for a, b in pairwise(ordered))
     owners, last_bytes, weights = survey.prefixes.members()
     weights *= calibration.by_group[GROUP_OF[last_bytes]]
     rates = calibration.unshared[np.asarray(survey.stratum)[owners]] * (prompts[owners] > 0)

@@ -32,7 +32,7 @@ ROWS_AN_INPUT = 8
 
 def _spread(run: Run, members: Examples) -> Iterator[Features]:
     stride = max(1, int(members.supervised.sum()) // (ROWS_AN_INPUT * run.spec.aux_width))
-    keys = [member.key for member in members[::stride]]
+    keys = members[::stride].hex_keys()
     log.info("Fitting the start on %d samples.", len(keys))
     with RunStates(run) as states:
         yield from states.read(keys)

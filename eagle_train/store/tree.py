@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from eagle_train.errors import InputError
 from eagle_train.progress import log
+from eagle_train.records import common_prefix
 from eagle_train.store.damage import Damaged, DamageNotes
 from eagle_train.store.keys import Finder, Mask
 from eagle_train.store.raw import RawFile
@@ -31,11 +32,6 @@ RECENT = 4
 UNREADABLE = zstandard.ZstdError, ValueError, MemoryError
 """The last is of a frame whose header claims a huge size."""
 CACHED, LONGEST_CACHED = 512, 1 << 14
-
-
-def _common(a: Tokens, b: Tokens) -> int:
-    differs = a[: len(b)] != b[: len(a)]
-    return at if len(differs) and differs[at := int(differs.argmax())] else len(differs)
 
 
 def _fork(parent: Any, shared: Any, token: Any) -> Any:
@@ -125,14 +121,14 @@ class TokenTree:
         if not len(fed) or not self.table.places % self._window:
             self._recent.clear()
             return [], 0
-        ways = ((_common(fed, seen), way) for seen, way in self._recent)
+        ways = ((common_prefix(fed, seen), way) for seen, way in self._recent)
         common, way = max(ways, key=lambda each: each[0], default=(0, []))
         way = way[: bisect_left(way, common, key=lambda record: record.shared)]
         # The last record on that way may have more of these tokens than the recent sample had.
         record = way.pop() if way else self._child(-1, 0, fed.item(0))
         while record:
             way.append(record)
-            shared = record.shared + _common(fed[record.shared :], self.own(record)[:-1])
+            shared = record.shared + common_prefix(fed[record.shared :], self.own(record)[:-1])
             record = self._child(record.place, shared, fed.item(shared)) if shared < len(fed) else None
         return way, shared
 

@@ -10,7 +10,7 @@ import numpy as np
 from eagle_train.errors import InputError
 from eagle_train.progress import log
 from eagle_train.store.damage import Damaged
-from eagle_train.store.keys import Keys, Mask
+from eagle_train.store.keys import Keys, Mask, as_keys
 from eagle_train.store.raw import keep_only
 from eagle_train.store.shards import SUFFIX
 from eagle_train.store.states import AUX, States, as_notes
@@ -96,7 +96,7 @@ class Upkeep(States):
     def lost(self) -> Keys:
         """The samples whose capture brings all lost states back: for a prefix, one that has the whole of it."""
         if not (lost := self.tree.table.having(LOST)).any():
-            return self.tree.table.columns("key")[0][lost]
+            return as_keys(())
         keys, parent, shared, flags = self.tree.table.columns("key", "parent", "shared", "flags")
         for place in np.flatnonzero(lost & (flags & PREFIX > 0)):
             while flags[place] & PREFIX:

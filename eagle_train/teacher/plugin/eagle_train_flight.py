@@ -29,7 +29,7 @@ NAME, SUFFIX = re.compile(r"\w[\w.:-]{0,199}", re.ASCII), ".safetensors.lock"
 NOT_HERE = "no states of that request are here"
 
 
-def _being_written(lock: Path) -> bool:
+def being_written(lock: Path) -> bool:
     """The connector holds the lock from a request's start until its file is whole."""
     with lock.open("rb") as stream:
         try:
@@ -52,7 +52,7 @@ def sweep(folder: Path, seconds: float) -> None:
     """Free what has been neither written to nor asked for in that time, whichever server left it."""
     for lock in folder.glob(f"*{SUFFIX}"):
         with suppress(OSError, ValueError):  # It was freed meanwhile, or is another user's.
-            if not _being_written(lock):
+            if not being_written(lock):
                 latest = max(path.stat().st_mtime for path in (lock, lock.with_suffix("")) if path.exists())
                 if time.time() - latest > seconds:
                     _free(lock)
@@ -106,7 +106,7 @@ class StatesService(flight.FlightServerBase):
         a server that is busy with others from one that hangs."""
         lock, began = self._asked_for(descriptor.command or b""), time.monotonic()
         try:
-            while _being_written(lock):
+            while being_written(lock):
                 if (waited := time.monotonic() - began) > SECONDS_IN_A_CALL:
                     return flight.FlightInfo(
                         SCHEMA, descriptor, [], -1, -1, app_metadata=str(self._pieces_sent)
@@ -141,7 +141,7 @@ class StatesService(flight.FlightServerBase):
         """The only one frees a file."""
         if action.type != "free":
             raise NotImplementedError(action.type)
-        if not _being_written(lock := self._asked_for(action.body.to_pybytes())):
+        if not being_written(lock := self._asked_for(action.body.to_pybytes())):
             _free(lock)
         return []
 

@@ -1,6 +1,5 @@
 """vLLM writes a request's states even if its answer never reaches us. We name each request, so as to find them."""
 
-import fcntl
 import secrets
 import threading
 import time
@@ -10,17 +9,16 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from eagle_train.teacher.plugin.eagle_train_flight import being_written
+
 SECONDS_TO_END = 3.0
 """For a server to end the requests on which we hang up."""
 MOST_LOST = 4096
 
 
-def _being_written(lock: Path) -> bool:
-    with suppress(OSError), lock.open("rb") as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+def _unfinished(lock: Path) -> bool:
+    with suppress(OSError):  # It has been deleted meanwhile.
+        return being_written(lock)
     return False
 
 
@@ -69,6 +67,6 @@ class Leftovers:
     def delete_all(self, folder: Path) -> None:
         deadline = time.monotonic() + SECONDS_TO_END
         locks = [file for file in self._files(folder) if file.suffix == ".lock"]
-        while any(map(_being_written, locks)) and time.monotonic() < deadline:
+        while any(map(_unfinished, locks)) and time.monotonic() < deadline:
             time.sleep(0.05)
         _delete(self._files(folder))
