@@ -10,22 +10,26 @@ from eagle_train.records import GroupedSpec, LatentSpec
 
 
 class GroupedAttention(nn.Module):
-    def __init__(self, spec: HeadSpec, shape: GroupedSpec, width: int) -> None:
+    def __init__(self, spec: HeadSpec, shape: GroupedSpec, width: int, *, normed: bool) -> None:
+        """With `normed`, each head's queries and keys pass a norm, as in Qwen3."""
         super().__init__()
         n, m, d = spec.num_attention_heads, shape.num_key_value_heads, shape.head_dim
         self.q_proj = Linear(width, n * d, bias=shape.attention_bias)
         self.k_proj = Linear(width, m * d, bias=shape.attention_bias)
         self.v_proj = Linear(width, m * d, bias=shape.attention_bias)
         self.o_proj = Linear(n * d, spec.hidden_size, bias=shape.attention_bias)
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(d, spec.rms_norm_eps) if normed else nn.Identity() for _ in "qk"
+        )
         self.rotary = Rotary(spec.rope, d, latent=False)
         self.scale = d**-0.5
         self.shapes = spec.attention_shapes
 
     def queries(self, x: Tensor, positions: Tensor) -> Tensor:
-        return self.rotary(self.q_proj(x).unflatten(-1, self.shapes[0]), positions) * self.scale
+        return self.rotary(self.q_norm(self.q_proj(x).unflatten(-1, self.shapes[0])), positions) * self.scale
 
     def entries(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        keys = self.rotary(self.k_proj(x).unflatten(-1, self.shapes[1]), positions)
+        keys = self.rotary(self.k_norm(self.k_proj(x).unflatten(-1, self.shapes[1])), positions)
         return keys, self.v_proj(x).unflatten(-1, self.shapes[2])
 
 
@@ -62,7 +66,9 @@ class LatentAttention(nn.Module):
         return torch.cat([plain, self.rotary(turned[:, None], positions).expand(-1, n, -1)], -1), values
 
 
-def build_attention(spec: HeadSpec, width: int) -> GroupedAttention | LatentAttention:
+def build_attention(
+    spec: HeadSpec, width: int, *, normed: bool = False
+) -> GroupedAttention | LatentAttention:
     if isinstance(spec.attention, LatentSpec):
         return LatentAttention(spec, spec.attention, width)
-    return GroupedAttention(spec, spec.attention, width)
+    return GroupedAttention(spec, spec.attention, width, normed=normed)

@@ -47,6 +47,8 @@ class PackedBatch:
     """[R]. Infinite on rows that have no final state."""
     sparse: bool
     """Some row has only its top tokens for a teacher."""
+    draw: int = 0
+    """Seeds what a head draws at random in training. All of a step's micro-batches have the same."""
 
     def has_label(self, steps: int) -> Tensor:
         """[S, R] bool, by starting row."""

@@ -45,8 +45,11 @@ def block_mask(visibility: Visibility, first: int = 0, count: int | None = None)
     """For `count` keys from `first` on. Blocks are classified by their bounds: no rows x keys tensor is made."""
     count, window = count or len(visibility.ends), visibility.window
     spare, rows = _spare_rows(count), _extended(visibility.rows, _spare_rows(len(visibility.rows)))
+    ahead = (
+        None if visibility.ahead is None else _extended(visibility.ahead, len(rows) - len(visibility.rows))
+    )
     padded = Visibility(
-        rows, _extended(visibility.ends, spare), _extended(visibility.positions, spare), window
+        rows, _extended(visibility.ends, spare), _extended(visibility.positions, spare), window, ahead
     )
     keys = slice(first, first + count + spare)
     low_row, high_row = (bound[:, None] for bound in _bounds(rows))
@@ -55,13 +58,15 @@ def block_mask(visibility: Visibility, first: int = 0, count: int | None = None)
     touched = (first_key <= high_row) & (low_row < high_end)
     full = (first_key + BLOCK - 1 <= low_row) & (high_row < low_end)
     if window is not None:
-        (low_query, high_query), (low_key, high_key) = (_bounds(padded.positions[at]) for at in (rows, keys))
+        (low_query, high_query), (low_key, high_key) = map(
+            _bounds, (padded.query_positions, padded.positions[keys])
+        )
         touched &= low_query[:, None] - high_key < window
         full &= high_query[:, None] - low_key < window
     offset = rows.new_full((), first)  # A number would be compiled in.
 
     def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return padded.allows(rows[query], key + offset)
+        return padded.allows(query, key + offset)
 
     return BlockMask.from_kv_blocks(
         *_listed(touched & ~full),

@@ -1,7 +1,9 @@
 """Cross-entropy against the teacher, fused with the output projection."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ class Targets:
     """[rows] mass that is known only to lie on the tokens whose probability is 0 above."""
 
 
-TargetsOf = Callable[[slice], Targets]
+TargetsOf = Callable[[slice | Tensor], Targets]
 RowLoss = Callable[[Tensor, Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
@@ -74,15 +76,26 @@ def compiled_row_loss(backend: Any = "inductor") -> RowLoss:
 
 
 def fused_loss(
-    states: Tensor, weight: Tensor, targets_of: TargetsOf, row_weights: Tensor, kernel: RowLoss = row_loss
+    states: Tensor,
+    weight: Tensor,
+    targets_of: TargetsOf,
+    row_weights: Tensor,
+    kernel: RowLoss = row_loss,
+    bias: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the losses, and the draft ids that come top [S, R].
 
     `states` is [S, R, H], `weight` [Vd, H] and `row_weights` [S, R]. All steps of a row share one target,
     so the teacher is asked once per row. Gradients are made chunk by chunk in the forward pass, and no
-    rows x vocabulary tensor outlives its chunk.
+    rows x vocabulary tensor outlives its chunk. `bias` is more states and their weight, whose logits are added.
     """
-    return _Fused.apply(states, weight, targets_of, row_weights, kernel)
+    return _Fused.apply(targets_of, row_weights, kernel, states, weight, *bias)
+
+
+def state_distances(states: Tensor, final: Tensor) -> Tensor:
+    """Of each row: squared, and relative to the target's state. 0 on rows that have none, and so hold zeros."""
+    size = widen(final).square().sum(-1)
+    return (widen(states) - final).square().sum(-1) * torch.where(size > 0, 1 / size, 0)
 
 
 def chunk_rows(logits_per_row: int, device: torch.device) -> int:
@@ -90,31 +103,39 @@ def chunk_rows(logits_per_row: int, device: torch.device) -> int:
 
 
 class _Fused(torch.autograd.Function):
+    """`factors` are states and their weight, in turn."""
+
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, targets_of: TargetsOf, row_weights: Tensor, kernel: RowLoss
+        ctx: Any, targets_of: TargetsOf, row_weights: Tensor, kernel: RowLoss, *factors: Tensor
     ) -> tuple[Tensor, Tensor]:
-        steps, rows, _ = states.shape
+        (steps, rows), states, weights = row_weights.shape, factors[::2], factors[1::2]
         total = row_weights.new_zeros(())
-        drafts = torch.empty(steps, rows, dtype=torch.long, device=states.device)
-        d_states = torch.empty_like(states)
-        d_weight = torch.zeros_like(weight, dtype=total.dtype) if ctx.needs_input_grad[1] else None
-        count = -(-rows // chunk_rows(steps * len(weight), states.device))
+        drafts = torch.empty(steps, rows, dtype=torch.long, device=total.device)
+        d_states = [torch.empty_like(each) for each in states]
+        d_weights = [
+            torch.zeros_like(weight, dtype=total.dtype) if wanted else None
+            for weight, wanted in zip(weights, ctx.needs_input_grad[4::2], strict=True)
+        ]
+        count = -(-rows // chunk_rows(steps * len(weights[0]), total.device))
         for index in range(count):
             chunk = slice(rows * index // count, rows * (index + 1) // count)
-            inputs, targets = states[:, chunk].contiguous(), targets_of(chunk)
+            inputs, targets = [each[:, chunk].contiguous() for each in states], targets_of(chunk)
             losses, d_logits, drafts[:, chunk] = kernel(
-                linear(inputs, weight), targets.probabilities, targets.rest, row_weights[:, chunk]
+                reduce(Tensor.add_, map(linear, inputs, weights)),
+                targets.probabilities,
+                targets.rest,
+                row_weights[:, chunk],
             )
             total += losses.sum()
-            d_states[:, chunk] = linear(d_logits, weight.T)
-            if d_weight is not None:
-                d_weight += linear(d_logits.flatten(0, 1).T, inputs.flatten(0, 1).T)
-        ctx.save_for_backward(d_states, d_weight)
+            for x, weight, d_x, d_weight in zip(inputs, weights, d_states, d_weights, strict=True):
+                d_x[:, chunk] = linear(d_logits, weight.T)
+                if d_weight is not None:
+                    d_weight += linear(d_logits.flatten(0, 1).T, x.flatten(0, 1).T)
+        ctx.save_for_backward(*chain.from_iterable(zip(d_states, d_weights, strict=True)))
         ctx.mark_non_differentiable(drafts)
         return total, drafts
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
-        d_states, d_weight = ctx.saved_tensors
-        return d_states * d_total, None if d_weight is None else d_weight * d_total, None, None, None
+    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *(None if each is None else each * d_total for each in ctx.saved_tensors)

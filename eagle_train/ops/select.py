@@ -70,7 +70,7 @@ def _loss_results(
     weights = torch.rand(steps, count, generator=generator).to(device)
     for rest in (None, 1 - p.sum(-1)):
 
-        def targets_of(rows: slice, rest: Tensor | None = rest) -> Targets:
+        def targets_of(rows: slice | Tensor, rest: Tensor | None = rest) -> Targets:
             return Targets(p[rows], None if rest is None else rest[rows])
 
         arguments = states, weight, targets_of, weights

@@ -32,23 +32,32 @@ class Visibility:
     positions: Tensor
     """[N] each row's position in its sample."""
     window: int | None = None
-    """A key must lie fewer than this many positions before the query's row."""
+    """A key must lie fewer than this many positions before the query."""
+    ahead: Tensor | None = None
+    """[R] how many positions each query stands past its row, as a block's slots do."""
 
-    def allows(self, rows: Tensor, keys: Tensor) -> Tensor:
-        """Whether queries at `rows` see `keys`; the two broadcast."""
+    @property
+    def query_positions(self) -> Tensor:
+        return self.positions[self.rows] if self.ahead is None else self.positions[self.rows] + self.ahead
+
+    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Whether the queries with these indices see `keys`; the two broadcast."""
+        rows = self.rows[queries]
         visible = (keys <= rows) & (rows < self.ends[keys])
         if self.window is not None:
-            visible = visible & (self.positions[rows] - self.positions[keys] < self.window)
+            at = self.positions[rows] if self.ahead is None else self.positions[rows] + self.ahead[queries]
+            visible = visible & (at - self.positions[keys] < self.window)
         return visible
 
     def dense(self) -> Tensor:
         """[R, N] bool."""
-        return self.allows(self.rows[:, None], torch.arange(len(self.ends), device=self.rows.device))
+        queries, keys = (torch.arange(len(x), device=x.device) for x in (self.rows, self.ends))
+        return self.allows(queries[:, None], keys)
 
     @cached_property
     def tiles(self) -> list[Tile]:
         """Blocks that cover every visible pair once, and little else."""
-        tiles = []
+        tiles, indices = [], torch.arange(len(self.rows), device=self.rows.device)
         for start in range(0, len(self.rows), QUERY_TILE):
             queries = slice(start, start + QUERY_TILE)
             rows = self.rows[queries]
@@ -56,7 +65,7 @@ class Visibility:
             if self.window is not None:
                 near &= self.positions[: len(near)] > self.positions[rows].min() - self.window
             for keys in near.nonzero().flatten().split(KEY_TILE):
-                hidden = ~self.allows(rows[:, None], keys)
+                hidden = ~self.allows(indices[queries, None], keys)
                 first, last = int(keys[0]), int(keys[-1])
                 span = slice(first, last + 1) if last - first + 1 == len(keys) else keys
                 tiles.append(Tile(queries, span, hidden if hidden.any() else None))

@@ -97,7 +97,7 @@ class HeadSettings(Section):
     """Unset keys follow the head in `init`, if there is one, and else the defaults named here."""
 
     kind: str = "eagle3"
-    """The kind of draft to make. A head in `init` stays of its own kind."""
+    """The [kind of draft](kinds.md) to make: `eagle3`, `dflash` or `dspark`. A head in `init` stays of its own kind."""
     init: str | None = None
     """A head to continue: a folder or a Hub id (`--init`)."""
     attention: Literal["llama", "mla"] | None = None
@@ -111,7 +111,11 @@ class HeadSettings(Section):
     rope: Literal["target"] | dict[str, JsonValue] | None = None
     """`target` (the default) for the target's rope and context, or a `rope_parameters` dict."""
     layers: Count | None = None
-    """1 by default."""
+    """1 by default. A block draft has 5, or 2 for a target that is narrower than 2,048."""
+    block_size: int | None = Field(None, ge=2, le=16)
+    """A block draft's slots. By default 7 for DSpark and 8 for DFlash, which both give 7 drafts."""
+    markov_rank: Count | None = None
+    """The width of DSpark's Markov head. 256 by default."""
     intermediate_size: Count | None = None
     """By default the target's dense MLP width."""
     sliding_window: int | None = Field(None, ge=16)
@@ -139,7 +143,9 @@ class TrainSettings(Section):
     epochs: int | None = Field(None, ge=0)
     """Passes over the training split (`--epochs`). By default 3, and up to 10 on scarce traffic."""
     unroll: int = Field(3, ge=1, le=15)
-    """Draft steps trained from each position."""
+    """Draft steps that an EAGLE-3 head trains from each position."""
+    anchors: float | None = Field(None, gt=0, le=1)
+    """The share of reply positions from which a block draft trains in an epoch, up to 1,024 in a reply."""
     step_decay: float = Field(0.8, gt=0, le=1)
     """Each step's loss counts this much, relative to the step before."""
     optimizer: Literal["muon", "adamw"] = "muon"

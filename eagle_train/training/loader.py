@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -40,9 +41,11 @@ def load_batches(
 
     def assemble(fetch: Callable[[], list[Features]], number: int, scale: float, last: bool) -> MicroBatch:
         samples = fetch()
-        batch = pack(samples or [_filler(spec)], backend.device)
+        batch = replace(
+            pack(samples or [_filler(spec)], backend.device), draw=hyper.seed * len(steps) + number
+        )
         if hyper.noise:
-            add_noise(batch, len(spec.aux_layers), hyper.noise, hyper.seed * len(steps) + number)
+            add_noise(batch, len(spec.aux_layers), hyper.noise, batch.draw)
         return MicroBatch(batch, scale * bool(samples), last)
 
     with ThreadPoolExecutor(source.ahead) as threads:

@@ -53,7 +53,7 @@ class Objective(nn.Module):
         weight, self.kernel = self.head.lm_head.weight, kernel_for(self.head)
         self.row_loss = loss_for(weight.device, weight.dtype, self.hyper.unroll, len(self.teacher_rows))
 
-    def _targets(self, batch: PackedBatch, rows: slice) -> Targets:
+    def _targets(self, batch: PackedBatch, rows: slice | Tensor) -> Targets:
         dense = None
         if batch.final is not None and batch.log_norm is not None:
             logits = unrounded(batch.final[rows], self.teacher_rows)

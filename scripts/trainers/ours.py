@@ -5,8 +5,9 @@ from worker import LAYERS, TARGET, samples_of, serve
 
 from eagle_train.drafts.config import design_head
 from eagle_train.drafts.eagle3.head import Eagle3Head
-from eagle_train.drafts.eagle3.start import new_weights
+from eagle_train.drafts.kinds import meta_head
 from eagle_train.drafts.packing import pack
+from eagle_train.drafts.start import random_weights
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.records import Features, Hyperparameters
 from eagle_train.target.spec import read_target
@@ -18,7 +19,9 @@ def prepare(shape: dict):
     tensors, ids = read_tensors(read_target(TARGET)), torch.arange(shape["vocabulary"])
     norms = {"norm_before_residual": True, "norm_before_fc": True, "fc_norm": False}
     spec = design_head(HeadSettings(aux_layers=LAYERS, draft_vocab_size=len(ids), **norms), tensors.spec)
-    weights = {name: weight.float() for name, weight in new_weights(spec, tensors, ids, 0).items()}
+    weights = {
+        name: weight.float() for name, weight in random_weights(meta_head(spec), tensors, ids, 0).items()
+    }
     head = Eagle3Head.around(spec, weights, tensors.embedding, ids)
     method = Hyperparameters(unroll=shape["steps"], step_decay=1.0, freeze_output=True)
     objective, samples = Objective(head, tensors.output_rows(ids), method), []

@@ -13,14 +13,8 @@ from eagle_train.drafts.eagle3.network import Network
 from eagle_train.drafts.eagle3.unroll import unroll
 from eagle_train.drafts.packing import BatchShape, PackedBatch
 from eagle_train.ops.attention import Attention, widen
-from eagle_train.ops.loss import RowLoss, TargetsOf, chunk_rows, fused_loss
+from eagle_train.ops.loss import RowLoss, TargetsOf, chunk_rows, fused_loss, state_distances
 from eagle_train.records import Hyperparameters
-
-
-def _distances(states: Tensor, final: Tensor) -> Tensor:
-    """[S, R] squared, and relative to the target's state. 0 on rows that have none, and so hold zeros."""
-    size = widen(final).square().sum(-1)
-    return (widen(states) - final).square().sum(-1) * torch.where(size > 0, 1 / size, 0)
 
 
 def _by_label(x: Tensor) -> Tensor:
@@ -44,7 +38,7 @@ class Eagle3Head(Network):
         weights = torch.stack([row * (share / sum(shares)) for row, share in zip(mask, shares, strict=True)])
         loss, drafts = fused_loss(states, self.lm_head.weight, targets_of, weights, row_loss)
         if hyper.state_loss and batch.final is not None:
-            loss = loss + hyper.state_loss * (_distances(states, batch.final) * weights).sum()
+            loss = loss + hyper.state_loss * (state_distances(states, batch.final) * weights).sum()
         right = (self.draft_ids[drafts] == batch.labels) & labelled
         return loss, torch.stack([right.sum(1), labelled.sum(1)])
 

@@ -10,6 +10,7 @@ from eagle_train.drafts.eagle3 import aux_ids, design, flat, speculators, start
 from eagle_train.drafts.eagle3.head import Eagle3Head
 from eagle_train.drafts.eagle3.spec import EXTRA_NORMS, Eagle3Spec
 from eagle_train.drafts.interface import Kind, Layout
+from eagle_train.drafts.start import random_weights
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Features, Finding, GroupedSpec, Hyperparameters, LatentSpec
@@ -25,9 +26,7 @@ class Eagle3(Kind[Eagle3Spec]):
     def design(
         self, settings: HeadSettings, target: TargetSpec, vllm: Vllm, old: Eagle3Spec | None
     ) -> Eagle3Spec:
-        return (
-            design.continued_spec(old, settings, target) if old else design.new_spec(settings, target, vllm)
-        )
+        return design.design(settings, target, vllm, old)
 
     def new_weights(
         self,
@@ -37,7 +36,7 @@ class Eagle3(Kind[Eagle3Spec]):
         hyper: Hyperparameters,
         samples: Iterable[Features],
     ) -> dict[str, Tensor]:
-        weights = start.new_weights(spec, target, draft_ids, hyper.seed)
+        weights = random_weights(Eagle3Head.on_meta(spec), target, draft_ids, hyper.seed)
         return start.fitted(weights, spec, samples) if hyper.fitted_start else weights
 
     def recognises(self, config: Mapping[str, Any]) -> bool:

@@ -8,11 +8,11 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from eagle_train.drafts.attention import build_attention
 from eagle_train.drafts.base import Head
 from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.drafts.mlp import MLP
 from eagle_train.ops.chunks import in_chunks
 from eagle_train.ops.linear import Linear
 
@@ -26,17 +26,6 @@ class Memory(Protocol):
     def add(self, keys: Tensor, values: Tensor) -> None: ...
 
     def attend(self, queries: Tensor) -> Tensor: ...
-
-
-class MLP(nn.Module):
-    def __init__(self, spec: Eagle3Spec) -> None:
-        super().__init__()
-        self.gate_proj = Linear(spec.hidden_size, spec.intermediate_size, bias=False)
-        self.up_proj = Linear(spec.hidden_size, spec.intermediate_size, bias=False)
-        self.down_proj = Linear(spec.intermediate_size, spec.hidden_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Module):
