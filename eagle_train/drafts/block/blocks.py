@@ -1,0 +1,115 @@
+"""Which blocks of a packed batch are computed, and how long each is. All of it is worked out on the host.
+
+B is the number of blocks, S the slots of the longest, M the slots of all, and D those with a label.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eagle_train.drafts.block.spec import BlockSpec
+from eagle_train.drafts.packing import PackedBatch
+from eagle_train.ops.devices import joined_on
+from eagle_train.records import Hyperparameters
+
+MOST_ANCHORS = 1024
+"""In one reply, so that a very long one takes no more memory than a micro-batch of short ones."""
+DECAYED_STEPS = 6
+"""In a block of more than seven drafts, the last counts as much as the seventh would."""
+
+Integers = NDArray[np.int64]
+
+
+def _on(device: torch.device, *arrays: NDArray[np.generic]) -> list[Tensor]:
+    return [joined_on(device, [torch.from_numpy(array)]) for array in arrays]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Their slots lie end to end, without padding."""
+
+    anchors: Tensor
+    """[M] for each slot, the live row whose token is its block's anchor."""
+    slots: Tensor
+    """[M] each slot's place in its block."""
+    filled: Tensor
+    """[B, S] bool: the places that each block has."""
+    places: Tensor
+    """[M] where each slot is in a flattened [B, S]."""
+
+    @classmethod
+    def of(cls, anchors: Integers, sizes: Integers, longest: int, device: torch.device) -> "Blocks":
+        filled = np.arange(longest) < sizes[:, None]
+        block, slots = filled.nonzero()
+        return cls(*_on(device, anchors[block], slots, filled, block * longest + slots))
+
+    def padded(self, x: Tensor) -> Tensor:
+        """[M, ...] -> [B, S, ...], with zeros."""
+        whole = x.new_zeros(self.filled.numel(), *x.shape[1:])
+        return whole.index_copy(0, self.places, x).unflatten(0, self.filled.shape)
+
+    def flat(self, x: Tensor) -> Tensor:
+        """Undo `padded`."""
+        return x.flatten(0, 1).index_select(0, self.places)
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The slots whose drafts lie within their replies. Each field is [D]."""
+
+    slots: Tensor
+    """Indices among the M."""
+    steps: Tensor
+    """Which draft of its round each is, from 0."""
+    rows: Tensor
+    """The live row that has its label, its teacher, and the token before it."""
+    weights: Tensor
+    """For how many of its reply's positions its anchor stands."""
+
+
+def draft_shares(spec: BlockSpec, hyper: Hyperparameters) -> NDArray[np.float64]:
+    """For each draft, the share of blocks that are long enough to have it.
+
+    Late drafts matter less, as a round seldom reaches them. Leaving them out of some blocks weighs them down
+    at less cost than a weight would. And since a slot sees the later ones, it trains the draft for every k.
+    """
+    return hyper.step_decay ** np.linspace(0, min(spec.drafts - 1, DECAYED_STEPS), spec.drafts)
+
+
+def anchor_count(rows: int, hyper: Hyperparameters) -> int:
+    return min(max(1, round(hyper.anchors * rows)), MOST_ANCHORS)
+
+
+def drawn(
+    key: str, rows: int, draw: int, spec: BlockSpec, hyper: Hyperparameters
+) -> tuple[Integers, Integers]:
+    """One reply's anchors among its live rows, ascending, and the drafts in each one's block.
+
+    They do not depend on the other samples. So they are the same however a step is shared out, and after a resume.
+    """
+    generator = np.random.default_rng([zlib.crc32(key.encode()), draw % 2**64])
+    count = anchor_count(rows, hyper)
+    evenly = (generator.permutation(count) + generator.random()) / count
+    anchors = np.sort(generator.choice(rows, count, replace=False))
+    return anchors, (evenly[:, None] < draft_shares(spec, hyper)).sum(1)
+
+
+def to_train(batch: PackedBatch, spec: BlockSpec, hyper: Hyperparameters) -> tuple[Blocks, Labelled]:
+    """A block keeps its slots past its reply's end, as the engine's does."""
+    each = [
+        drawn(key, rows, batch.draw, spec, hyper) for key, rows in zip(batch.keys, batch.lengths, strict=True)
+    ]
+    counts = [len(anchors) for anchors, _ in each]
+    lengths, ends = (np.repeat(x, counts) for x in (batch.lengths, np.cumsum(batch.lengths)))
+    anchors, drafts = map(np.concatenate, zip(*each, strict=True))
+    anchors += ends - lengths
+    sizes, device = drafts + spec.idle_slots, batch.live.device
+    block, steps = (np.arange(spec.drafts) < np.minimum(drafts, ends - anchors)[:, None]).nonzero()
+    slots = (sizes.cumsum() - drafts)[block] + steps
+    weights = (lengths / np.repeat(counts, counts))[block]
+    labelled = Labelled(*_on(device, slots, steps, anchors[block] + steps, weights))
+    return Blocks.of(anchors, sizes, spec.block_size, device), labelled

@@ -1,0 +1,63 @@
+"""Run many blocks at once over a packed batch: each sees its own sample's context below its anchor, and itself."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from eagle_train.drafts.block.blocks import Blocks
+from eagle_train.drafts.block.network import Layer, Network
+from eagle_train.drafts.packing import PackedBatch
+from eagle_train.ops.attention import Attention, widen
+from eagle_train.ops.chunks import in_chunks
+from eagle_train.ops.visibility import Visibility
+
+CONTEXT_CHUNK = 8192
+"""Above this many rows, the context is projected in chunks, and only one layer's keys and values exist at a time.
+Both are made again for the gradients."""
+
+
+def _with_own_block(out: Tensor, lse: Tensor, own: list[Tensor], blocks: Blocks, layer: Layer) -> Tensor:
+    """Extend the attention over the context by the slots' `own` queries, keys and values."""
+    q, k, v = (blocks.padded(widen(x)) for x in own)
+    by_key_head, place = (k.shape[2], -1), torch.arange(k.shape[1], device=k.device)
+    seen = blocks.filled[:, None, None, None] & layer.sees(place[:, None] - place)[:, None, None]
+    scores = torch.einsum("bimgd,bjmd->bimgj", q.unflatten(2, by_key_head), k).masked_fill(~seen, -torch.inf)
+    shares = torch.cat([blocks.padded(lse).unflatten(2, by_key_head)[..., None], scores], -1).softmax(-1)
+    within = torch.einsum("bimgj,bjmd->bimgd", shares[..., 1:], v)
+    return (blocks.flat(shares[..., :1]) * out.unflatten(1, by_key_head) + blocks.flat(within)).flatten(1, 2)
+
+
+def over(head: Network, batch: PackedBatch, kernel: Attention) -> Callable[[Blocks], Tensor]:
+    """A function from blocks of this batch to [M, H], the output layer's input for each slot."""
+    long = len(batch.aux) > CONTEXT_CHUNK
+    if long:
+        parameters = [head.fc.weight, head.hidden_norm.weight]
+        (context,) = in_chunks(lambda aux: (head.context(aux),), [batch.aux], parameters, CONTEXT_CHUNK)
+    else:
+        context = head.context(batch.aux)
+
+    def over_context(layer: Layer, q: Tensor, context: Tensor, view: Visibility) -> tuple[Tensor, Tensor]:
+        return kernel(q, *layer.self_attn.entries(context, batch.positions), view)
+
+    run = (
+        partial(checkpoint, over_context, use_reentrant=False, preserve_rng_state=False)
+        if long
+        else over_context
+    )
+
+    def states(blocks: Blocks) -> Tensor:
+        # A live row has the state just before the anchor, and the anchor as its token.
+        rows, ahead = batch.live[blocks.anchors], blocks.slots + 1
+        view = cache(lambda window: Visibility(rows, batch.ends, batch.positions, window, ahead))
+
+        def attend(layer: Layer, *own: Tensor) -> Tensor:
+            out, lse = run(layer, own[0], context, view(layer.window))
+            return _with_own_block(out, lse, list(own), blocks, layer)
+
+        attends = [partial(attend, layer) for layer in head.stack]
+        return head.states(batch.tokens[rows], blocks.slots, batch.positions[rows] + ahead, attends)
+
+    return states
