@@ -25,11 +25,11 @@ YARN = RopeSpec(100.0, "yarn", factor=8.0, original_max_position_embeddings=64, 
 LATENT = {"attention": LatentSpec(12, 10, 6, 4, 5), "rope": replace(YARN, mscale=1.0, mscale_all_dim=0.7)}
 
 
-def random_head(spec=SPEC, dtype=torch.float64, **changes):
+def random_head(spec=SPEC, dtype=torch.float64, head_class=Eagle3Head, **changes):
     spec = replace(spec, **changes)
     torch.manual_seed(0)
     ids = torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values
-    head = Eagle3Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), ids).to(dtype)
+    head = head_class(spec, torch.randn(spec.vocab_size, spec.hidden_size), ids).to(dtype)
     with torch.no_grad():
         for parameter in head.parameters():
             parameter += 0.2 * torch.randn_like(parameter)
