@@ -43,6 +43,11 @@ class HeadSpec:
         return isinstance(self.attention, LatentSpec)
 
     @property
+    def drafts(self) -> int | None:
+        """The largest k that it is trained for. None if its drafts are made one by one, and so do not depend on k."""
+        return None
+
+    @property
     def aux_width(self) -> int:
         return len(self.aux_layers) * self.target_hidden_size
 

@@ -57,6 +57,11 @@ class Kind(ABC, Generic[Spec]):
     def write_weights(self, spec: Spec, weights: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         return weights
 
+    def suspects(self, spec: Spec, target: TargetSpec) -> dict[str, dict[Any, Spec]]:
+        """For `diagnose`, beside the aux layers and the rope: keys of `config.json` that can be wrong while every
+        tensor fits. Each has other values to try, and the head that each of those gives."""
+        return {}
+
     def vllm_features(self, spec: Spec) -> dict[str, int]:
         """What the head uses that not every vLLM has, each with its first release."""
         return {}
