@@ -1,17 +1,15 @@
 """Score a head where that is fastest: on a GPU, in the type and with the attention that training has there."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
 
-from eagle_train.drafts.base import Head
+from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.drafts.folder import StoredHead
 from eagle_train.ops.attention import Attention, tiled_attention
 from eagle_train.ops.devices import gpu_is_full, own_device
-from eagle_train.ops.rope import RopeSpec
 from eagle_train.processes import release_memory
 from eagle_train.progress import log
-from eagle_train.recipe.model import ComputeSettings
+from eagle_train.recipe.model import LARGEST_K, ComputeSettings
 from eagle_train.records import Features, Split
 from eagle_train.run import splits
 from eagle_train.run.folder import StoredRun
@@ -21,8 +19,7 @@ from eagle_train.training.backend import compute_dtype
 from eagle_train.training.objective import kernel_for
 from eagle_train.training.scoring import Scored, batches, score, total
 
-DEEPEST = 7
-"""For a report, every k up to this one is scored too, so that the best can be found."""
+EVERY_K_UP_TO, STRIDE = 7, 4
 Watch = Callable[[Iterable[Features], int], Iterable[Features]]
 """Passes samples on to be scored at some k, and takes what it needs of each."""
 
@@ -31,8 +28,16 @@ def unwatched(samples: Iterable[Features], k: int) -> Iterable[Features]:
     return samples
 
 
-def _twin(head: Head, rope: RopeSpec) -> Head:
-    return head.around(replace(head.spec, rope=rope), head.state_dict(), head.embedding, head.draft_ids)
+def ks_to_compare(spec: HeadSpec, k: int) -> list[int]:
+    """Those among which a report seeks the best. Each costs a block draft a pass, so its larger ones are spaced."""
+    if spec.drafts is None:
+        return list(range(1, max(k, EVERY_K_UP_TO) + 1))
+    most = min(spec.drafts, LARGEST_K)
+    return sorted({k, most, *range(1, min(most, EVERY_K_UP_TO)), *range(EVERY_K_UP_TO, most, STRIDE)})
+
+
+def _twin(head: Head, spec: HeadSpec) -> Head:
+    return head.around(spec, head.state_dict(), head.embedding, head.draft_ids)
 
 
 class Scorer:
@@ -50,33 +55,30 @@ class Scorer:
     def _placed(self) -> tuple[Head, Attention]:
         if (device := own_device()).type == "cpu":
             return self.head, tiled_attention
-        head = _twin(self.head, self.head.spec.rope).to(device, compute_dtype(self.compute, on_gpu=True))
+        head = _twin(self.head, self.head.spec).to(device, compute_dtype(self.compute, on_gpu=True))
         return head, kernel_for(head, gradients=False)
 
     def leave_the_gpu(self) -> None:
         vars(self).pop("_placed", None)
         release_memory()
 
-    def _batch(self, members: list[Features], ks: Sequence[int], rope: RopeSpec) -> list[Scored]:
+    def _batch(self, members: list[Features], ks: Sequence[int], spec: HeadSpec) -> list[Scored]:
         try:
             head, kernel = self._placed
-            return score(head if rope == head.spec.rope else _twin(head, rope), members, ks, kernel)
+            return score(head if spec == head.spec else _twin(head, spec), members, ks, kernel)
         except RuntimeError as error:
             if not gpu_is_full(error):
                 raise
         if not self._warned:
             log.warning("The GPU has too little free memory, so some replies are scored on the CPU.")
         self._warned = True
-        return score(_twin(self.head, rope), members, ks)
+        return score(_twin(self.head, spec), members, ks)
 
-    def score(
-        self, samples: Iterable[Features], k: int, rope: RopeSpec | None = None, also: Iterable[int] = ()
-    ) -> list[Scored]:
-        """`rope` takes the place of the head's own. `also` has further values of k to score."""
-        every = range(1, max(k, DEEPEST) + 1) if self.every_k else ()
-        ks = sorted({k, *also, *every})
-        rope = rope or self.head.spec.rope
-        return [scored for members in batches(samples) for scored in self._batch(members, ks, rope)]
+    def score(self, samples: Iterable[Features], k: int, spec: HeadSpec | None = None) -> list[Scored]:
+        """`spec` takes the place of the head's own."""
+        spec = spec or self.head.spec
+        ks = ks_to_compare(spec, k) if self.every_k else [k]
+        return [scored for members in batches(samples) for scored in self._batch(members, ks, spec)]
 
 
 def score_split(

@@ -26,7 +26,10 @@ def _compare(served: Served, predicted: Acceptance) -> list[Finding]:
         f"The server took {counted.rounds:,} rounds (length {counted.length:.3f}) for tokens that this head "
         f"drafts in {predicted.rounds:,} (length {predicted.length:.3f})."
     )
-    fix = "Check that it serves this very head, with the same overrides, and within the head's context."
+    fix = (
+        "Check that it serves this very head, with the same overrides, within the head's context, "
+        "and without enable_adaptive_verification."
+    )
     return [Finding("server_mismatch", "error", message, fix)]
 
 

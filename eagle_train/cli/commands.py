@@ -40,7 +40,7 @@ def _root(
     # The deepspeed launcher passes this.
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,
 ) -> None:
-    """Train an EAGLE-3 draft head on your own LLM traffic, and prove it before you deploy it."""
+    """Train an EAGLE-3, DFlash or DSpark draft head on your own LLM traffic, and prove it before you deploy it."""
 
 
 def command(
@@ -157,7 +157,7 @@ command(
 )
 command(
     "export",
-    "Write any EAGLE-3 head again, in the flat or the speculators layout.",
+    "Write any head again, in the flat or the speculators layout.",
     partial(execute, "export", show.EXPORTED.format_map),
     o.HEAD,
     option("out", Path, "--out DIR", "A new folder.", REQUIRED),

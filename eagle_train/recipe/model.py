@@ -199,8 +199,11 @@ class ComputeSettings(Section):
     """Recent checkpoints to keep, beside the best."""
 
 
+LARGEST_K = 15
+
+
 class EvalSettings(Section):
-    k: int = Field(3, ge=1, le=15)
+    k: int = Field(3, ge=1, le=LARGEST_K)
     """Drafts in a round (`-k`)."""
     concurrency: list[Count] = [1, 4, 32]
     """The loads at which a server that serves the head is timed."""

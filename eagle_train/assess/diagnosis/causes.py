@@ -7,7 +7,7 @@ from typing import Any
 from eagle_train.assess.diagnosis.evidence import Evidence
 from eagle_train.assess.diagnosis.mismatch import mismatches
 from eagle_train.assess.diagnosis.repairs import SMALLEST_GAIN, Experiment, repair
-from eagle_train.assess.diagnosis.trial import Trial, Wiring
+from eagle_train.assess.diagnosis.trial import Trial
 from eagle_train.assess.diagnosis.vocabulary import ceiling, relearned_map
 from eagle_train.engines.findings import MOVE_ROPE
 from eagle_train.records import Finding
@@ -17,14 +17,8 @@ DEAD = 0.12
 """A head that gets fewer first drafts right does no better than a guess from the last token."""
 
 
-def _setting(kind: str, wiring: Wiring) -> Any:
-    return {"aux_layers": list(wiring.aux_layers), "rope": wiring.rope.parameters(), "shift": wiring.shift}[
-        kind
-    ]
-
-
 def _repair_finding(done: Experiment, evidence: Evidence) -> Finding:
-    value = _setting(done.kind, done.after.wiring)
+    value = done.value
     gain = f"the acceptance length rises from {done.before.length:.2f} to {done.after.length:.2f}."
     if done.kind == "shift":
         message = (
@@ -37,6 +31,9 @@ def _repair_finding(done: Experiment, evidence: Evidence) -> Finding:
             f"No engine can serve that. Retrain: {evidence.retrain}",
         )
     setting = json.dumps(value, separators=(",", ":"))
+    if done.kind not in ("rope", "aux_layers"):
+        fix = f"Set {done.kind} to {setting} in the head's config.json."
+        return Finding("config_key", "error", f"With {setting} as its {done.kind}, {gain}", fix)
     fix = f"Write the head again with that: {evidence.retrain} --epochs 0 --set 'head.{done.kind}={setting}'"
     if done.kind == "rope":
         return Finding("rope_mismatch", "error", f"With the rope {value}, {gain}", fix)
@@ -64,9 +61,9 @@ def _beyond_rewiring(evidence: Evidence, now: Trial, reference: Trial | None) ->
 
 def _rope_findings(evidence: Evidence, now: Trial, tried: Sequence[Experiment]) -> Iterator[Finding]:
     """A rope of the head's own is no fault if the head was trained with it."""
-    theirs, ours = evidence.target.rope, now.wiring.rope
+    theirs, ours = evidence.target.rope, now.wiring.spec.rope
     for each in tried if theirs and not ours.turns_like(theirs) else ():
-        if each.kind == "rope" and theirs and each.after.wiring.rope.turns_like(theirs):
+        if each.kind == "rope" and theirs and each.after.wiring.spec.rope.turns_like(theirs):
             message = (
                 f"The head's rope is {ours.parameters()}, and the target's is {theirs.parameters()}. On these requests the "
                 f"length is {each.before.length:.2f} with its own and {each.after.length:.2f} with the target's."
@@ -100,8 +97,5 @@ def find_causes(evidence: Evidence) -> tuple[dict[str, Any], list[Finding]]:
         "vocab_coverage": covered,
         "vocab_ceiling": most,
         "layers_tried": list(bench.layers),
-        "experiments": [
-            {e.kind: _setting(e.kind, e.after.wiring), "before": e.before.length, "after": e.after.length}
-            for e in tried
-        ],
+        "experiments": [{e.kind: e.value, "before": e.before.length, "after": e.after.length} for e in tried],
     }, findings

@@ -164,7 +164,8 @@ def investigate(
         held = _held(replies.read(everything, requests + others))
         replies.require(own := [sample for sample in held if sample.key in keys])
         command = _distill_command(recipe, settings, traffic, from_run, options)
-        log.info("Trying other layers, rope settings and shifts.")
+        same_kind = [f"--set=head.kind={spec.kind}"] * (spec.kind != settings.head.kind)
+        log.info("Trying the head with other layers and settings.")
         result, causes = find_causes(
             Evidence(
                 Bench(scorer, replies.layers, settings.eval.k),
@@ -176,7 +177,7 @@ def investigate(
                 doubts=[
                     replace(finding, code="wrong_target") for finding in weight_findings(stored, tensors)
                 ],
-                distill=shlex.join(command),
+                distill=shlex.join(command + same_kind),
                 retrain=shlex.join([*command, "--init", str(head)]),
             )
         )

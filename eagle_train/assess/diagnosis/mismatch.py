@@ -1,13 +1,13 @@
 """Where a head that is wired rightly does not suit the traffic."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from eagle_train.assess.diagnosis.evidence import Evidence
 from eagle_train.assess.diagnosis.trial import Trial
 from eagle_train.assess.diagnosis.vocabulary import ceiling
 from eagle_train.assess.figures import LOW_FIRST_DRAFT
 from eagle_train.records import Finding
-from eagle_train.training.scoring import total
 
 BEHIND = 0.75
 GOOD_RATE = 0.7
@@ -46,6 +46,12 @@ def _long_context(evidence: Evidence, now: Trial, poor: bool) -> Iterator[Findin
     )
 
 
+def _first_accepted(evidence: Evidence, now: Trial) -> float:
+    """The share of positions at which the first draft is the reply's token."""
+    replies = {sample.key: sample.tokens[sample.prompt_length + 1 :].tolist() for sample in evidence.traffic}
+    return fmean(a == b for s in now.scores for a, b in zip(s.first_drafts, replies[s.key], strict=True))
+
+
 def mismatches(evidence: Evidence, now: Trial, reference: Trial | None) -> Iterator[Finding]:
     poor = now.first < max(LOW_FIRST_DRAFT, BEHIND * reference.first if reference else 0)
     if poor:
@@ -67,9 +73,7 @@ def mismatches(evidence: Evidence, now: Trial, reference: Trial | None) -> Itera
             f"The head has not learned this traffic: {now.first:.0%} of first drafts are right on it{beside}."
         )
         yield Finding("domain_shift", "warning", message, f"Train on it: {evidence.retrain}")
-    elif (accepted := total(now.scores, 1).figures()["per_position"][0]) < min(
-        LOW_FIRST_DRAFT, BEHIND * now.first
-    ):
+    elif (accepted := _first_accepted(evidence, now)) < min(LOW_FIRST_DRAFT, BEHIND * now.first):
         message = (
             f"{now.first:.0%} of first drafts are the target's top token, and only {accepted:.0%} are accepted: "
             "the replies are sampled, and often take another."

@@ -1,13 +1,15 @@
-"""Try other aux layers, other rope settings and a token shift, and keep the changes that surely help."""
+"""Try other aux layers, other rope settings, a token shift and a kind's own keys, and keep what surely helps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 from eagle_train.assess.diagnosis.trial import Bench, Trial, Wiring
 from eagle_train.assess.figures import LOW_FIRST_DRAFT
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.kinds import kind_of
 from eagle_train.errors import InputError
 from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import Features
@@ -25,7 +27,8 @@ SMALLEST_GAIN, SMALLEST_WHILE_POOR = 0.03, 0.15
 @dataclass(frozen=True)
 class Experiment:
     kind: str
-    """The field of the wiring that was changed."""
+    """What was changed: `aux_layers`, `rope`, `shift`, or a key of `config.json` that the head's kind suspects."""
+    value: Any
     before: Trial
     after: Trial
 
@@ -53,20 +56,22 @@ def _search_layers(
 ) -> tuple[int, ...]:
     """The usual mistakes, then one layer at a time, by first drafts alone."""
     tried: dict[tuple[int, ...], float] = {}
+    k = bench.k if wiring.spec.drafts else 1  # Some block drafts have never seen a short block.
 
     def best_of(candidates: list[tuple[int, ...]]) -> tuple[int, ...]:
         for layers in candidates:
             if layers not in tried and len(set(layers) & set(bench.layers)) == len(layers):
-                tried[layers] = bench.run(samples, replace(wiring, aux_layers=layers), k=1).first
+                tried[layers] = bench.run(samples, wiring.changed(aux_layers=layers), k).first
         return max(tried, key=tried.__getitem__)
 
-    best = best_of(_near(wiring.aux_layers, target))
+    best = best_of(_near(wiring.spec.aux_layers, target))
     for slot in reversed(range(len(best))):
         best = best_of([tuple(sorted((*best[:slot], layer, *best[slot + 1 :]))) for layer in bench.layers])
     return best
 
 
-def _other_ropes(spec: HeadSpec, own: RopeSpec, target: TargetSpec) -> Iterator[RopeSpec]:
+def _other_ropes(spec: HeadSpec, target: TargetSpec) -> Iterator[RopeSpec]:
+    own = spec.rope
     plain = RopeSpec(own.rope_theta, partial_rotary_factor=own.partial_rotary_factor)
     seen = [own]
     for rope in (target.rope, plain, *(replace(plain, rope_theta=theta) for theta in OTHER_THETAS)):
@@ -76,36 +81,44 @@ def _other_ropes(spec: HeadSpec, own: RopeSpec, target: TargetSpec) -> Iterator[
                 yield rope
 
 
+def _apart(samples: Sequence[Features], now: Trial) -> tuple[list[Features], list[Features], Trial]:
+    """Where many values are tried, one is chosen on some samples, and judged on the others. `now`, on those."""
+    by_length = sorted(samples, key=lambda sample: sample.prompt_length)
+    tokens = accumulate(len(sample.top_ids) for sample in by_length)
+    count = min(max(SEARCH_SAMPLES, sum(seen < SEARCH_TOKENS for seen in tokens)), len(samples) // 2)
+    judges = {sample.key for sample in by_length[count:]}
+    before = replace(now, scores=[scored for scored in now.scores if scored.key in judges])
+    return by_length[:count], by_length[count:], before
+
+
 def experiments(
-    bench: Bench, samples: Sequence[Features], now: Trial, target: TargetSpec, kinds: set[str]
+    bench: Bench, samples: Sequence[Features], now: Trial, target: TargetSpec, settled: Container[str]
 ) -> Iterator[Experiment]:
-    wiring = now.wiring
-    if "aux_layers" in kinds and len(bench.layers) > len(wiring.aux_layers):
-        # Layers are chosen on some samples, and judged on the others.
-        by_length = sorted(samples, key=lambda sample: sample.prompt_length)
-        tokens = accumulate(len(sample.top_ids) for sample in by_length)
-        count = min(max(SEARCH_SAMPLES, sum(seen < SEARCH_TOKENS for seen in tokens)), len(samples) // 2)
-        if (layers := _search_layers(bench, by_length[:count], wiring, target)) != wiring.aux_layers:
-            judges = {sample.key for sample in by_length[count:]}
-            before = replace(now, scores=[scored for scored in now.scores if scored.key in judges])
-            yield Experiment(
-                "aux_layers", before, bench.run(by_length[count:], replace(wiring, aux_layers=layers))
-            )
-    for rope in _other_ropes(bench.head.spec, wiring.rope, target) if "rope" in kinds else ():
-        yield Experiment("rope", now, bench.run(samples, replace(wiring, rope=rope)))
-    for shift in (-1, 1) if "shift" in kinds else ():
-        yield Experiment("shift", now, bench.run(samples, replace(wiring, shift=shift)))
+    wiring, spec, (few, judges, before) = now.wiring, now.wiring.spec, _apart(samples, now)
+    if "aux_layers" not in settled and len(bench.layers) > len(spec.aux_layers):
+        layers = _search_layers(bench, few, wiring, target)
+        if layers != spec.aux_layers:
+            after = bench.run(judges, wiring.changed(aux_layers=layers))
+            yield Experiment("aux_layers", list(layers), before, after)
+    for rope in _other_ropes(spec, target) if "rope" not in settled else ():
+        yield Experiment("rope", rope.parameters(), now, bench.run(samples, wiring.changed(rope=rope)))
+    for shift in (-1, 1) if "shift" not in settled else ():
+        yield Experiment("shift", shift, now, bench.run(samples, replace(wiring, shift=shift)))
+    for key, specs in kind_of(spec).suspects(spec, target).items():
+        if specs and key not in settled:
+            lengths = {value: bench.run(few, replace(wiring, spec=specs[value])).length for value in specs}
+            best = max(lengths, key=lengths.__getitem__)
+            yield Experiment(key, best, before, bench.run(judges, replace(wiring, spec=specs[best])))
 
 
 def repair(
     bench: Bench, samples: Sequence[Features], now: Trial, target: TargetSpec
 ) -> tuple[list[Experiment], list[Experiment], Trial]:
     """The first round's experiments; those that helped, each on top of the last; and the head after them."""
-    kinds, helped = {"aux_layers", "rope", "shift"}, []
-    first = latest = list(experiments(bench, samples, now, target, kinds))
+    helped = []
+    first = latest = list(experiments(bench, samples, now, target, ()))
     while better := [each for each in latest if each.helps]:
         helped.append(best := max(better, key=lambda each: each.after.length - each.before.length))
         now = bench.run(samples, best.after.wiring)
-        kinds.remove(best.kind)
-        latest = list(experiments(bench, samples, now, target, kinds))
+        latest = list(experiments(bench, samples, now, target, {each.kind for each in helped}))
     return first, helped, now

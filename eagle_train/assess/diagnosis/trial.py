@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from eagle_train.assess.intervals import gain_interval
 from eagle_train.assess.scorer import Scorer
-from eagle_train.drafts.base import Head
-from eagle_train.ops.rope import RopeSpec
+from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.records import Features
 from eagle_train.training.scoring import Scored, total
 
@@ -19,10 +19,12 @@ SURE = 0.998
 
 @dataclass(frozen=True)
 class Wiring:
-    aux_layers: tuple[int, ...]
-    rope: RopeSpec
+    spec: HeadSpec
     shift: int = 0
     """Each token meets the state of this many positions later than the engines give it."""
+
+    def changed(self, **fields: Any) -> "Wiring":
+        return replace(self, spec=replace(self.spec, **fields))
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ class Bench:
 
     @property
     def as_given(self) -> Wiring:
-        return Wiring(self.head.spec.aux_layers, self.head.spec.rope)
+        return Wiring(self.head.spec)
 
     def _fed(self, samples: Sequence[Features], wiring: Wiring) -> Iterator[Features]:
-        columns = [self.layers.index(layer) for layer in wiring.aux_layers]
+        columns = [self.layers.index(layer) for layer in wiring.spec.aux_layers]
         for sample in samples:
             pieces = sample.aux_rows(0, len(sample.tokens))
             aux = torch.cat(
@@ -74,6 +76,5 @@ class Bench:
             yield replace(sample, aux=(aux[rows] if wiring.shift else aux,))
 
     def run(self, samples: Sequence[Features], wiring: Wiring, k: int | None = None) -> Trial:
-        """Single drafts are scored too, as their acceptance shows what sampling costs."""
         k = k or self.k
-        return Trial(wiring, self.scorer.score(self._fed(samples, wiring), k, wiring.rope, also=[1]), k)
+        return Trial(wiring, self.scorer.score(self._fed(samples, wiring), k, wiring.spec), k)

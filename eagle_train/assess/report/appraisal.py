@@ -74,7 +74,8 @@ def _speed_check(result: Mapping[str, Any]) -> tuple[bool, str]:
         best = max(timed, key=lambda row: row["speedup"])
         speedup, where = best["speedup"], f"The best measured speed-up, at concurrency {best['concurrency']},"
     else:
-        speedup, best = (result["by_k"][each - 1]["expected_speedup"] for each in (k, result["best_k"]))
+        expected = {row["k"]: row["expected_speedup"] for row in result["by_k"]}
+        speedup, best = expected[k], expected[result["best_k"]]
         where = f"The estimated speed-up at low load, with k = {k},"
         if best >= WORTHWHILE_SPEEDUP:
             hint = f" With k = {result['best_k']} it is {best:.2f}×: `eval -k {result['best_k']} --report` judges that."
