@@ -59,7 +59,7 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
     if "speculators_model_type" in config:
         verifier = (config.get("speculators_config") or {}).get("verifier") or {}
         name, architecture = verifier.get("name_or_path") or "", (verifier.get("architectures") or [""])[0]
-    spec = kind.read_config(config, target, where)
+    spec = kind.with_files(kind.read_config(config, target, where), repository)
     if target is not None:
         check_fit(spec, target, where)
         name, architecture = target.repository.name, target.architecture

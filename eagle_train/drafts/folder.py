@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.drafts.config import HeadConfig, read_head_config
-from eagle_train.drafts.interface import Layout
+from eagle_train.drafts.interface import Layout, Output
 from eagle_train.drafts.kinds import kind_of, meta_head
 from eagle_train.errors import HeadError
 from eagle_train.files import atomic, write_json
@@ -33,14 +33,33 @@ class StoredHead:
     draft_ids: Tensor
     own_embedding: Tensor | None = None
     """Only where it is not the target's."""
+    borrows_output: bool = False
+    """The output layer is the target's, and the file leaves it out. Read without a target, so does `weights`."""
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its first matrix, by name."""
-        return self.weights[min(name for name, weight in self.weights.items() if weight.dim() == 2)].dtype
+        """That of its first matrix, by name. A single row may be kept more precisely."""
+        matrices = (name for name, weight in self.weights.items() if weight.dim() == 2 and len(weight) > 1)
+        return self.weights[min(matrices)].dtype
 
     def changed(self, **config: Any) -> "StoredHead":
         return replace(self, config=replace(self.config, **config))
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> "StoredHead":
+        """These in place of its own, and in its type."""
+        weights = self.weights | {name: value.to(self.dtype) for name, value in weights.items()}
+        return replace(
+            self,
+            weights=weights,
+            borrows_output=self.borrows_output and weights[OUTPUT] is self.weights[OUTPUT],
+        )
+
+    def borrowing(self, target: TargetTensors) -> "StoredHead":
+        """With the target's output layer in place of a copy of it, if the engines can borrow that."""
+        spec = self.config.spec
+        if kind_of(spec).output(spec) is Output.OWN or not _is_copy(self.weights[OUTPUT], target.lm_head):
+            return self
+        return replace(self, weights=self.weights | {OUTPUT: target.lm_head}, borrows_output=True)
 
     def build(self, target: TargetTensors) -> Head:
         """In float32, with its own copy of the weights."""
@@ -49,10 +68,14 @@ class StoredHead:
         return kind_of(self.config.spec).head.around(self.config.spec, weights, embedding, self.draft_ids)
 
     def write(self, folder: Path, layout: Layout = "flat") -> None:
-        spec = self.config.spec
+        spec, kind = self.config.spec, kind_of(self.config.spec)
         config = self.config.as_json(layout) | {"dtype": str(self.dtype).removeprefix("torch.")}
-        tensors = {name: value.detach().cpu().contiguous() for name, value in self.weights.items()}
-        tensors = kind_of(spec).write_weights(spec, tensors, layout)
+        weights = {
+            name: value.detach().cpu().contiguous()
+            for name, value in self.weights.items()
+            if not (name == OUTPUT and self.borrows_output)
+        }
+        tensors = kind.write_weights(spec, weights, layout)
         if spec.draft_vocab_size < spec.vocab_size:
             tensors["d2t"] = self.draft_ids - torch.arange(spec.draft_vocab_size)
             tensors["t2d"] = torch.zeros(spec.vocab_size, dtype=torch.bool).index_fill(
@@ -66,6 +89,19 @@ class StoredHead:
             save_file(tensors, partial / "model.safetensors", {"format": "pt"})
             # safetensors makes its files owner-only, and the server often runs as another user.
             (partial / "model.safetensors").chmod((partial / "config.json").stat().st_mode)
+            for file, name in kind.side_files(spec).items():
+                kind.write_side_file(spec, weights[name], partial / file)
+
+
+def _is_copy(ours: Tensor, theirs: Tensor) -> bool:
+    """Up to the rounding of a 16-bit type."""
+    return ours is theirs or (
+        ours.shape == theirs.shape
+        and all(
+            torch.allclose(rows.float(), others.float(), rtol=0.01, atol=1e-6)
+            for rows, others in zip(ours.split(4096), theirs.split(4096), strict=True)
+        )
+    )
 
 
 def _draft_ids(offsets: Tensor | None, kept: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
@@ -115,10 +151,7 @@ def _own_embedding(
         return embedding
     if embedding is None or target is None:
         return embedding
-    if embedding.shape == target.embedding.shape and all(
-        torch.allclose(ours.float(), theirs.float(), rtol=0.01, atol=1e-6)
-        for ours, theirs in zip(embedding.split(4096), target.embedding.split(4096), strict=True)
-    ):
+    if _is_copy(embedding, target.embedding):
         return None
     log.warning(
         "%s holds an embedding that is not the target's. vLLM and eagle-train use it; SGLang does not.", where
@@ -154,18 +187,24 @@ def read_head(
 ) -> StoredHead:
     config = config or read_head_config(source, target.spec if target else None)
     spec, repository = config.spec, Repository.at(source)
-    where = f"The head {repository}"
+    kind, where = kind_of(spec), f"The head {repository}"
     files = Weights(repository)
     used = {name: files[name] for name in files if not any(part in name for part in UNUSED)}
-    weights = kind_of(spec).read_weights(spec, used)
+    weights = kind.read_weights(spec, used)
+    for file, name in kind.side_files(spec).items():
+        weights[name] = kind.read_side_file(spec, repository.require(file))
+    borrows = OUTPUT not in weights and kind.output(spec) is not Output.OWN
     if OUTPUT not in weights and target and spec.draft_vocab_size == spec.vocab_size:
         weights[OUTPUT] = target.lm_head
     draft_ids = _draft_ids(weights.pop("d2t", None), weights.pop("t2d", None), spec, where)
     network = meta_head(spec)
     shapes = {name: value.shape for name, value in network.state_dict().items()}
+    if borrows and target is None:
+        del shapes[OUTPUT]
     _check(weights, shapes | ({EMBEDDING: network.embedding.shape} if EMBEDDING in weights else {}), where)
     embedding = _own_embedding(weights.pop(EMBEDDING, None), spec, target, where)
-    return StoredHead(config, weights, draft_ids, embedding)
+    head = StoredHead(config, weights, draft_ids, embedding, borrows)
+    return head.borrowing(target) if target else head
 
 
 def weight_findings(stored: StoredHead, tensors: TargetTensors) -> list[Finding]:
@@ -180,4 +219,10 @@ def weight_findings(stored: StoredHead, tensors: TargetTensors) -> list[Finding]
         findings.append(
             Finding("embedding", "warning", message, "Remove it, unless the head was trained with it.")
         )
+    if (
+        kind_of(stored.config.spec).output(stored.config.spec) is Output.BORROWED
+        and not stored.borrows_output
+    ):
+        message = "The head holds an output layer that is not the target's. vLLM uses it; SGLang does not."
+        findings.append(Finding("engine_support", "warning", message, "Serve this head with vLLM."))
     return findings

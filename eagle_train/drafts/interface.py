@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from torch import Tensor
@@ -10,11 +12,22 @@ from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Features, Finding, Hyperparameters
+from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tensors import TargetTensors
 
 Layout = Literal["flat", "speculators"]
 Spec = TypeVar("Spec", bound=HeadSpec)
+
+
+class Output(Enum):
+    """Where the engines get a head's output layer."""
+
+    OWN = auto()
+    BORROWED = auto()
+    """From the target, though vLLM would prefer one in the file."""
+    ALWAYS_BORROWED = auto()
+    """From the target, whatever the file holds."""
 
 
 class Kind(ABC, Generic[Spec]):
@@ -23,8 +36,13 @@ class Kind(ABC, Generic[Spec]):
     head: type[Head]
     reads_final_state = False
     """Whether `aux_layers` may name the target's last layer."""
-    reduces_vocabulary = True
-    """Whether its output layer may have fewer rows than the target's."""
+
+    def output(self, spec: Spec) -> Output:
+        return Output.OWN
+
+    def token_rows(self, spec: Spec) -> list[str]:
+        """The weights, beside the output layer, that have a row for each token of the draft vocabulary."""
+        return []
 
     @abstractmethod
     def design(self, settings: HeadSettings, target: TargetSpec, vllm: Vllm, old: Spec | None) -> Spec:
@@ -61,6 +79,20 @@ class Kind(ABC, Generic[Spec]):
         """For `diagnose`, beside the aux layers and the rope: keys of `config.json` that can be wrong while every
         tensor fits. Each has other values to try, and the head that each of those gives."""
         return {}
+
+    def with_files(self, spec: Spec, repository: Repository) -> Spec:
+        """With what only the files beside `config.json` tell."""
+        return spec
+
+    def side_files(self, spec: Spec) -> dict[str, str]:
+        """Files that hold one weight each, and its name."""
+        return {}
+
+    def read_side_file(self, spec: Spec, path: Path) -> Tensor:
+        raise NotImplementedError
+
+    def write_side_file(self, spec: Spec, weight: Tensor, path: Path) -> None:
+        raise NotImplementedError
 
     def vllm_features(self, spec: Spec) -> dict[str, int]:
         """What the head uses that not every vLLM has, each with its first release."""

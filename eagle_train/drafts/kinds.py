@@ -5,15 +5,21 @@ from typing import Any
 
 from eagle_train.drafts import clues
 from eagle_train.drafts.base import Head, HeadSpec
+from eagle_train.drafts.block.kind import DFlash, DSpark
 from eagle_train.drafts.eagle3.kind import Eagle3
 from eagle_train.drafts.interface import Kind
 from eagle_train.errors import HeadError
 
-KINDS: dict[str, Kind[Any]] = {"eagle3": Eagle3()}
-"""The first that recognises a config gets it. EAGLE-3 takes some that name no kind, so it stays last."""
+KINDS: dict[str, Kind[Any]] = {"dspark": DSpark(), "dflash": DFlash(), "eagle3": Eagle3()}
+"""The first that recognises a config gets it. A DSpark's may have a section named for DFlash, and EAGLE-3 takes
+some that name no kind."""
 UNSUPPORTED = {
-    "dspark": "a DSpark",
-    "dflash": "a DFlash",
+    "dflash2": "a DFlash2",
+    "dspine": "a DSpine",
+    "lilicorr": "a LiLiCorr",
+    "xpress": "an XPress",
+    "domino": "a Domino",
+    "omnidspark": "a Qwen3-Omni DSpark",
     "mtp": "an MTP",
     "peagle": "a P-EAGLE",
     "medusa": "a Medusa",
@@ -30,7 +36,8 @@ def meta_head(spec: HeadSpec) -> Head:
 
 
 def any_head() -> str:
-    return " or ".join(f"{kind.article} {kind.title} head" for kind in KINDS.values())
+    first, *others, last = reversed(KINDS.values())
+    return f"{first.article} {', '.join(kind.title for kind in (first, *others))} or {last.title} head"
 
 
 def kind_in(config: Mapping[str, Any], where: str) -> Kind[Any]:

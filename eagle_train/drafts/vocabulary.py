@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.interface import Output
 from eagle_train.drafts.kinds import kind_of
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.target.tensors import TargetTensors
@@ -23,7 +24,7 @@ def _room_for(distinct: float) -> int:
 
 def sized(spec: HeadSpec, settings: HeadSettings, distinct: float) -> HeadSpec:
     """With the vocabulary's size for replies that use so many distinct tokens. A head to continue keeps its own."""
-    if settings.init or not kind_of(spec).reduces_vocabulary:
+    if settings.init or kind_of(spec).output(spec) is Output.ALWAYS_BORROWED:
         return spec
     wanted = settings.draft_vocab_size
     size = _room_for(distinct) if wanted == "auto" else spec.vocab_size if wanted == "full" else wanted
@@ -63,5 +64,12 @@ def grown_output_layer(
     gram += RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
     basis = torch.linalg.solve(gram, (known.T @ (ours - ours.mean(0))).double()).float()
     rows = (ours.mean(0) + confidence * (target.output_rows(ids) - centre) @ basis).to(old.dtype)
+    rows[torch.searchsorted(ids, old_ids)] = old
+    return rows
+
+
+def grown_rows(old: Tensor, old_ids: Tensor, ids: Tensor) -> Tensor:
+    """For any other weight that adds to the logits. A new token gets the old tokens' mean row, which favours none."""
+    rows = old.float().mean(0).to(old.dtype).repeat(len(ids), 1)
     rows[torch.searchsorted(ids, old_ids)] = old
     return rows

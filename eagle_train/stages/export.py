@@ -1,7 +1,6 @@
 """Export the best checkpoint as the run's head."""
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +33,7 @@ def write_outcome(run: StoredRun, outcome: dict[str, Any], head: Path) -> None:
 def trained_head(run: StoredRun, checkpoint: Checkpoint | None) -> StoredHead:
     """A checkpoint leaves out the frozen weights, which `start/` has."""
     head = read_head(run.folder / "start", run.tensors)
-    weights = checkpoint.weights if checkpoint else {}
-    return replace(
-        head, weights=head.weights | {name: value.to(head.dtype) for name, value in weights.items()}
-    )
+    return head.with_weights(checkpoint.weights) if checkpoint else head
 
 
 @waiting("the head to be written")

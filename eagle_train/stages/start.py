@@ -42,16 +42,20 @@ def _new(run: Run, counts: Tensor, members: Examples, hyper: Hyperparameters) ->
     spec = vocabulary.sized(run.spec, run.recipe.head, int(counts.count_nonzero()))
     draft_ids = vocabulary.choose(counts, spec.draft_vocab_size)
     weights = kind_of(spec).new_weights(spec, run.tensors, draft_ids, hyper, _spread(run, members))
-    return StoredHead(HeadConfig.for_target(spec, run.target), weights, draft_ids)
+    return StoredHead(HeadConfig.for_target(spec, run.target), weights, draft_ids).borrowing(run.tensors)
 
 
 def _grown(run: Run, old: StoredHead, counts: Tensor, before: float) -> tuple[StoredHead, float]:
     """The new rows are made more timid until they cost next to nothing on the validation split."""
     ids = vocabulary.grown(old.draft_ids, counts)
     config = replace(old.config, spec=replace(old.config.spec, draft_vocab_size=len(ids)))
+    others = {
+        name: vocabulary.grown_rows(old.weights[name], old.draft_ids, ids)
+        for name in kind_of(config.spec).token_rows(config.spec)
+    }
     for confidence in (1.0, 0.75, 0.5, 0.0):
         rows = grown_output_layer(old.weights[OUTPUT], old.draft_ids, ids, run.tensors, confidence)
-        grown = replace(old, config=config, weights=old.weights | {OUTPUT: rows}, draft_ids=ids)
+        grown = replace(old, config=config, weights=old.weights | others | {OUTPUT: rows}, draft_ids=ids)
         if (after := acceptance_length(run, grown, "validation")) >= (1 - GROWTH_MAY_COST) * before:
             break
     return grown, after

@@ -185,12 +185,17 @@ def test_heads_pass_both_ways_with_the_real_speculators_package(head, target, tm
     ("config", "named"),
     [
         ({"architectures": ["DeepSeekMTPModel"]}, "an MTP draft"),
-        ({"architectures": ["DFlashDraftModel"], "draft_vocab_size": 9}, "a DFlash draft"),
-        ({"architectures": ["Qwen3DSparkModel"], "dflash_config": {}}, "a DSpark draft"),
-        ({"speculators_model_type": "dflash"}, "a DFlash draft"),
+        ({"architectures": ["DFlash2DraftModel"], "draft_vocab_size": 9}, "a DFlash2 draft"),
+        ({"architectures": ["DSpineDraftModel"], "dflash_config": {}}, "a DSpine draft"),
+        ({"architectures": ["LiLiCorrDraftModel"], "dflash_config": {}}, "a LiLiCorr draft"),
+        ({"architectures": ["DFlashQwen3XPressModel"]}, "an XPress draft"),
+        ({"architectures": ["Qwen3OmniDSparkModel"]}, "a Qwen3-Omni DSpark draft"),
+        ({"architectures": ["Gemma4DSparkModel"], "model_type": "gemma4_text"}, "Gemma4DSparkModel"),
+        ({"architectures": ["DSparkDraftModel"], "model_type": "deepseek_v4"}, "deepseek_v4"),
+        ({"architectures": ["DFlashDraftModel"], "speculators_model_type": "dflash2"}, "a DFlash2 draft"),
         ({"architectures": ["GlmMoeDsaForCausalLM"], "num_nextn_predict_layers": 1}, "MTP"),
         ({"architectures": ["EagleLlamaForCausalLM"]}, "EAGLE-1"),
-        ({"architectures": ["LlamaForCausalLM"]}, "not an EAGLE-3 head"),
+        ({"architectures": ["LlamaForCausalLM"]}, "not an EAGLE-3, DFlash or DSpark head"),
     ],
 )
 def test_other_drafts_are_named(tmp_path, target, config, named):

@@ -14,7 +14,7 @@ from tests.support.block_kind import Block
 from tests.support.runs import codes, refused
 
 SETTINGS = {
-    "head.kind": "dflash",
+    "head.kind": "mtp",
     "head.draft_vocab_size": 100,
     "train.state_loss": 0,
     "train.eval_every": 1000,
@@ -25,7 +25,7 @@ SETTINGS = {
 @pytest.fixture(scope="module", autouse=True)
 def listed():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(KINDS, "dflash", Block())
+        patch.setitem(KINDS, "mtp", Block())
         yield
 
 
@@ -40,7 +40,7 @@ def block(listed, target, tmp_path_factory):
 def test_it_is_trained_reported_and_published_under_its_own_name(block):
     report = json.loads((block / "report.json").read_text())
     assert report["acceptance_length"] > 1.15 and report["runtime"]["status"] == "passed"
-    assert json.loads(shlex.split(report["serve_command"])[-1])["method"] == "dflash"
+    assert json.loads(shlex.split(report["serve_command"])[-1])["method"] == "mtp"
     assert report["draft_vocab_size"] == tiny.VOCAB and "EAGLE-3" not in (block / "report.html").read_text()
     card = eagle_train.push(block / "head", "owner/name", dry_run=True)["card"]
     assert "# Block draft head" in card and "eagle3" not in card.lower().replace("-", "")
@@ -75,8 +75,8 @@ def test_it_is_planned_verified_diagnosed_and_continued(block, target, traffic, 
     assert eagle_train.verify(block / "head", target=target)["ok"]
     assert not codes(eagle_train.diagnose(block / "head", target=target, traffic=traffic, limit=8), "error")
     eagle_train.train(from_run=block, init=block / "head", out=tmp_path, epochs=1)
-    assert json.loads((tmp_path / "head/config.json").read_text())["model_type"] == "dflash"
+    assert json.loads((tmp_path / "head/config.json").read_text())["model_type"] == "mtp"
 
 
 def test_a_kind_that_is_not_listed_is_refused(target):
-    assert "head.kind cannot be 'dspark'" in refused("plan", "--target", target, "--set", "head.kind=dspark")
+    assert "head.kind cannot be 'medusa'" in refused("plan", "--target", target, "--set", "head.kind=medusa")

@@ -70,7 +70,10 @@ def test_a_branch_and_an_earlier_heads_files(hub, run):
     repo.commit(
         "main", {"pytorch_model.bin": b"old", "LICENSE": b"ours", "config.json": b'{"model_type": "llama"}'}
     )
-    assert "not an EAGLE-3 head" in refused("push", run / "head", "acme/head") and not hub.writes
+    assert (
+        "not an EAGLE-3, DFlash or DSpark head" in refused("push", run / "head", "acme/head")
+        and not hub.writes
+    )
     repo.commit("main", repo.files() | {"config.json": (run / "head/config.json").read_bytes()})
     result = eagle_train.push(run / "head", "acme/head@next")
     assert set(repo.files("next")) == {*FILES, "LICENSE"} and result["removed"] == ["pytorch_model.bin"]

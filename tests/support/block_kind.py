@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from eagle_train.drafts.base import Drafts, Head, HeadSpec, RowFlops
-from eagle_train.drafts.interface import Kind
+from eagle_train.drafts.interface import Kind, Output
 from eagle_train.ops.loss import fused_loss
 from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import GroupedSpec
@@ -19,7 +19,7 @@ from eagle_train.records import GroupedSpec
 
 @dataclass(frozen=True)
 class BlockSpec(HeadSpec):
-    kind = "dflash"  # A name that is refused until a kind takes it.
+    kind = "mtp"  # A name that is refused until a kind takes it.
 
 
 class BlockHead(Head):
@@ -72,7 +72,10 @@ class BlockHead(Head):
 
 class Block(Kind):
     title, article, head = "Block", "a", BlockHead
-    reads_final_state, reduces_vocabulary = True, False
+    reads_final_state = True
+
+    def output(self, spec):
+        return Output.ALWAYS_BORROWED
 
     def design(self, settings, target, vllm, old):
         width, tokens, last = target.hidden_size, target.vocab_size, target.num_hidden_layers
@@ -85,10 +88,10 @@ class Block(Kind):
         return weights | {"lm_head.weight": target.output_rows(draft_ids)}
 
     def recognises(self, config):
-        return config.get("model_type") == "dflash"
+        return config.get("model_type") == "mtp"
 
     def write_config(self, spec, layout, target, architecture):
-        return {"model_type": "dflash", "spec": asdict(spec)}
+        return {"model_type": "mtp", "spec": asdict(spec)}
 
     def read_config(self, config, target, where):
         given = config["spec"]
