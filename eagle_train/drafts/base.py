@@ -51,6 +51,14 @@ class HeadSpec:
     def aux_width(self) -> int:
         return len(self.aux_layers) * self.target_hidden_size
 
+    def window_of(self, layer: int) -> int | None:
+        return self.sliding_window
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Each layer's."""
+        return [self.window_of(layer) for layer in range(self.num_hidden_layers)]
+
     @property
     def attention_shapes(self) -> list[tuple[int, int]]:
         """(heads, width) of the queries, the keys and the values."""
@@ -118,6 +126,8 @@ class Head(nn.Module, ABC):
     draft_ids: Tensor
     """[Vd] the target id of each output row."""
     lm_head: nn.Linear
+    recomputes_attention = False
+    """Whether its backward pass may call the kernel again. The check at start-up then does so too."""
 
     def __init__(self, spec: HeadSpec, embedding: Tensor, draft_ids: Tensor) -> None:
         super().__init__()
@@ -146,6 +156,10 @@ class Head(nn.Module, ABC):
     def inner(self) -> dict[str, nn.Parameter]:
         """The parameters that do not have a row for each token. Muon takes the matrices among them."""
         return {name: weight for name, weight in self.named_parameters() if weight is not self.lm_head.weight}
+
+    def loss_steps(self, hyper: Hyperparameters) -> int:
+        """The S of the states that it gives `fused_loss`, for the check at start-up."""
+        return hyper.unroll
 
     @abstractmethod
     def loss(

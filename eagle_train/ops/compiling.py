@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 VARIANTS = 64
-"""Training, evaluation and each sliding window compile apart. Past its limit, torch raises an error."""
+"""Training and evaluation compile apart, with a sliding window and without. Past its limit, torch raises an error."""
 
 
 def for_any_size(function: Callable[..., Any], backend: Any = "inductor") -> Callable[..., Any]:

@@ -48,6 +48,11 @@ def _beside_the_computation(device: torch.device) -> Iterator[None]:
     stream.synchronize()
 
 
+def queued_on(device: torch.device, x: Tensor) -> Tensor:
+    """`x.to(device)` for a small tensor within a step. The copy takes its turn on the device, and the host goes on."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+
+
 def joined_on(device: torch.device, pieces: Sequence[Tensor]) -> Tensor:
     """`torch.cat(pieces).to(device)`. For a GPU the host copies each value once, into a little pinned memory."""
     if device.type != "cuda":

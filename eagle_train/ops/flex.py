@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,12 +45,7 @@ def block_mask(visibility: Visibility, first: int = 0, count: int | None = None)
     """For `count` keys from `first` on. Blocks are classified by their bounds: no rows x keys tensor is made."""
     count, window = count or len(visibility.ends), visibility.window
     spare, rows = _spare_rows(count), _extended(visibility.rows, _spare_rows(len(visibility.rows)))
-    ahead = (
-        None if visibility.ahead is None else _extended(visibility.ahead, len(rows) - len(visibility.rows))
-    )
-    padded = Visibility(
-        rows, _extended(visibility.ends, spare), _extended(visibility.positions, spare), window, ahead
-    )
+    padded = Visibility(rows, _extended(visibility.ends, spare), _extended(visibility.positions, spare))
     keys = slice(first, first + count + spare)
     low_row, high_row = (bound[:, None] for bound in _bounds(rows))
     low_end, high_end = _bounds(padded.ends[keys])
@@ -58,11 +53,12 @@ def block_mask(visibility: Visibility, first: int = 0, count: int | None = None)
     touched = (first_key <= high_row) & (low_row < high_end)
     full = (first_key + BLOCK - 1 <= low_row) & (high_row < low_end)
     if window is not None:
-        (low_query, high_query), (low_key, high_key) = map(
-            _bounds, (padded.query_positions, padded.positions[keys])
-        )
-        touched &= low_query[:, None] - high_key < window
-        full &= high_query[:, None] - low_key < window
+        # Each query steps back by the window, and then has one of 0. So one kernel serves every window.
+        back = _extended(visibility.query_positions - window, len(rows) - len(visibility.rows))
+        padded = replace(padded, window=0, ahead=back - padded.positions[rows])
+        (low_query, high_query), (low_key, high_key) = map(_bounds, (back, padded.positions[keys]))
+        touched &= low_query[:, None] < high_key
+        full &= high_query[:, None] < low_key
     offset = rows.new_full((), first)  # A number would be compiled in.
 
     def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from eagle_train.errors import first_line
 from eagle_train.ops.attention import Attention, plain_attention, tiled_attention
@@ -27,13 +29,22 @@ CHECKED_ROWS = 1024
 """The compiler splits the loss's reductions to suit its first call, so that one must be of a usual size."""
 
 
+@dataclass(frozen=True)
+class Call:
+    """One way in which a head calls the attention kernel."""
+
+    windowed: bool = False
+    gradients: bool = True
+    recomputed: bool = False
+    """The backward pass calls it again."""
+
+
 def _attention_results(
     kernel: Attention,
     device: torch.device,
     dtype: torch.dtype,
     shapes: list[tuple[int, int]],
-    windowed: bool,
-    gradients: bool,
+    call: Call,
 ) -> list[Tensor]:
     """On two samples that share their first 150 rows. Training and validation compile apart, so both run."""
     generator = torch.Generator().manual_seed(0)
@@ -46,11 +57,14 @@ def _attention_results(
     ]
     row = torch.arange(400, device=device)
     ends = torch.where((row >= 150) & (row < 300), 300, 400)
-    view = Visibility(row[200:], ends, row - 150 * (row >= 300), 140 if windowed else None)
+    view = Visibility(
+        row[200:], ends, row - 150 * (row >= 300), 140 if call.windowed else None, row[200:] % 16
+    )
     with torch.no_grad():
         results = [*kernel(inputs[0], inputs[1], inputs[2], view)]
-    if gradients:
-        out, lse = kernel(inputs[0], inputs[1], inputs[2], view)
+    if call.gradients:
+        again = partial(checkpoint, kernel, use_reentrant=False, preserve_rng_state=False)
+        out, lse = (again if call.recomputed else kernel)(inputs[0], inputs[1], inputs[2], view)
         results += [out, lse, *torch.autograd.grad(out.float().square().sum() + lse.sin().sum(), inputs)]
     return [tensor.detach().float() for tensor in results]
 
@@ -97,14 +111,14 @@ def checked(
     device: torch.device,
     dtype: torch.dtype,
     shapes: list[tuple[int, int]],
-    windowed: bool = False,
-    gradients: bool = True,
+    calls: Sequence[Call] = (Call(),),
 ) -> Attention:
     """`kernel`, or the tiled one if it fails or disagrees. `shapes` are (heads, width) of q, k and v."""
-    got, want = (
-        partial(_attention_results, each, device, dtype, shapes, windowed, gradients)
-        for each in (kernel, plain_attention)
-    )
+
+    def results(each: Attention) -> list[Tensor]:
+        return [x for call in calls for x in _attention_results(each, device, dtype, shapes, call)]
+
+    got, want = partial(results, kernel), partial(results, plain_attention)
     return kernel if _passes("Fused attention", got, want) else tiled_attention
 
 
@@ -120,8 +134,7 @@ def attention_for(
     device: torch.device,
     dtype: torch.dtype,
     shapes: list[tuple[int, int]],
-    windowed: bool = False,
-    gradients: bool = True,
+    calls: Sequence[Call] = (Call(),),
 ) -> Attention:
     if device.type != "cuda":
         return tiled_attention
@@ -129,7 +142,7 @@ def attention_for(
 
     # The same compiled kernel, with the keys in spans as those of a very long context are.
     in_spans = FusedAttention(most_elements=0)
-    passed = checked(in_spans, device, dtype, shapes, windowed, gradients) is in_spans
+    passed = checked(in_spans, device, dtype, shapes, calls) is in_spans
     return fused_attention if passed else tiled_attention
 
 

@@ -138,8 +138,8 @@ class Trainer:
             "loss": mean_loss,
             "grad_norm": float(norm),
             "learning_rate": rate,
-            **{f"accuracy_{j}": hits / max(labels[j], 1) for j, hits in enumerate(right)},
-            "tokens": labels[0],
+            **{f"accuracy_{j}": hits / (labels[j] or 1) for j, hits in enumerate(right)},
+            "tokens": round(labels[0]),
             "tokens_per_second": labels[0] / (time.monotonic() - started),
             "memory_gb": _memory_gb(backend.device),
         }

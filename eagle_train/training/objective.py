@@ -11,14 +11,18 @@ from eagle_train.drafts.packing import PackedBatch
 from eagle_train.ops.attention import Attention, tiled_attention, widen
 from eagle_train.ops.linear import unrounded
 from eagle_train.ops.loss import RowLoss, Targets, row_loss
-from eagle_train.ops.select import attention_for, loss_for
+from eagle_train.ops.select import Call, attention_for, loss_for
 from eagle_train.records import Hyperparameters
 
 
 def kernel_for(head: Head, *, gradients: bool = True) -> Attention:
     """The fused attention of the device that the head is on, if it has one that passes its check."""
-    weight, windowed = head.lm_head.weight, head.spec.sliding_window is not None
-    return attention_for(weight.device, weight.dtype, head.spec.attention_shapes, windowed, gradients)
+    weight, spec = head.lm_head.weight, head.spec
+    calls = [
+        Call(windowed, gradients, head.recomputes_attention)
+        for windowed in {window is not None for window in spec.windows}
+    ]
+    return attention_for(weight.device, weight.dtype, spec.attention_shapes, calls)
 
 
 class Objective(nn.Module):
@@ -51,7 +55,8 @@ class Objective(nn.Module):
     def fuse(self) -> None:
         """Take the fused kernels of the device that the head is on, where they pass their checks."""
         weight, self.kernel = self.head.lm_head.weight, kernel_for(self.head)
-        self.row_loss = loss_for(weight.device, weight.dtype, self.hyper.unroll, len(self.teacher_rows))
+        steps = self.head.loss_steps(self.hyper)
+        self.row_loss = loss_for(weight.device, weight.dtype, steps, len(self.teacher_rows))
 
     def _targets(self, batch: PackedBatch, rows: slice | Tensor) -> Targets:
         dense = None

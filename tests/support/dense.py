@@ -4,21 +4,26 @@ It shares no code with the package. Its rope is transformers'.
 """
 
 import math
+from functools import cache
 
 import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
-def rotate(x, positions, spec, adjacent):
-    width = int(x.shape[-1] * spec.rope.partial_rotary_factor)
+@cache
+def _rotary(spec, width):
     rope = {key: value for key, value in spec.rope.parameters().items() if key != "partial_rotary_factor"}
     config = LlamaConfig(
         head_dim=width, rope_parameters=rope, max_position_embeddings=spec.max_position_embeddings
     )
+    return LlamaRotaryEmbedding(config)
+
+
+def rotate(x, positions, spec, adjacent):
+    width = int(x.shape[-1] * spec.rope.partial_rotary_factor)
     cos, sin = (
-        t[0, :, None, : width // 2].double()
-        for t in LlamaRotaryEmbedding(config)(torch.zeros(1), positions[None])
+        t[0, :, None, : width // 2].double() for t in _rotary(spec, width)(torch.zeros(1), positions[None])
     )
     first, second = (
         (slice(0, width, 2), slice(1, width, 2))
@@ -104,8 +109,17 @@ def dense_states(spec, weights, embedding, tokens, aux, steps):
     return torch.stack(states)
 
 
-def dense_loss(head, output_layer, sample, steps, decay, state_loss=0):
+def cross_entropy(q, draft_ids, output_layer, sample, index):
     """The teacher is a softmax over the whole vocabulary, or the listed tokens and one bucket for the rest."""
+    if sample.final is not None:
+        return -((output_layer @ sample.final[index]).softmax(-1)[draft_ids] * q.log()).sum()
+    top = dict(zip(sample.top_ids[index].tolist(), sample.top_logprobs[index].exp(), strict=True))
+    listed = {draft_ids.index(token): p for token, p in top.items() if token in draft_ids}
+    loss = -sum(p * q[row].log() for row, p in listed.items())
+    return loss - (1 - sum(top.values())) * (q.sum() - q[list(listed)].sum()).log()
+
+
+def dense_loss(head, output_layer, sample, steps, decay, state_loss=0):
     tokens, first = sample.tokens, sample.prompt_length
     states = dense_states(
         head.spec, dict(head.named_parameters()), head.embedding, tokens, torch.cat(sample.aux), steps
@@ -114,20 +128,9 @@ def dense_loss(head, output_layer, sample, steps, decay, state_loss=0):
     for step in range(steps):
         for row in range(first - 1, len(tokens) - 2 - step):
             q, reply_index = logits[step, row].softmax(-1), row + step + 2 - first
+            loss = cross_entropy(q, draft_ids, output_layer, sample, reply_index)
             if sample.final is not None:
-                loss = -((output_layer @ sample.final[reply_index]).softmax(-1)[draft_ids] * q.log()).sum()
                 final = sample.final[reply_index]
                 loss = loss + state_loss * (torch.dist(states[step, row], final) / final.norm()) ** 2
-            else:
-                top = dict(
-                    zip(
-                        sample.top_ids[reply_index].tolist(),
-                        sample.top_logprobs[reply_index].exp(),
-                        strict=True,
-                    )
-                )
-                listed = {draft_ids.index(token): p for token, p in top.items() if token in draft_ids}
-                loss = -sum(p * q[index].log() for index, p in listed.items())
-                loss = loss - (1 - sum(top.values())) * (q.sum() - q[list(listed)].sum()).log()
             total = total + loss * decay**step
     return total / sum(decay**step for step in range(steps))

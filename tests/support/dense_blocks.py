@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from tests.support.dense import rotate
+from tests.support.dense import cross_entropy, rotate
 
 
 class DenseBlocks:
@@ -92,9 +92,10 @@ class DenseBlocks:
         return logits + self.linear(row, "markov_head.markov_w2")
 
     def confidence(self, state, previous):
+        """Only the confidence head learns from it."""
         if self.spec.confidence_head_with_markov:
             state = torch.cat([state, self.weights["markov_head.markov_w1.weight"][previous]])
-        return self.linear(state, "confidence_head.proj").sigmoid()[0]
+        return self.linear(state.detach(), "confidence_head.proj").sigmoid()[0]
 
     def drafts(self, at, k):
         """Greedy, each after the one before."""
@@ -102,3 +103,27 @@ class DenseBlocks:
         for state in self.states(at, k):
             picks.append(int(self.draft_ids[self.logits(state, picks[-1]).argmax()]))
         return picks[1:]
+
+
+def dense_block_loss(head, output_layer, sample, rounds, decay, state_loss=0):
+    """`rounds` are (the anchor's index in the reply, k). Returns the loss, and [2, drafts]: those right, and all."""
+    spec, tokens, first, ids = head.spec, sample.tokens, sample.prompt_length, head.draft_ids.tolist()
+    dense, weight = DenseBlocks(head, tokens, torch.cat(sample.aux)), (len(tokens) - first - 1) / len(rounds)
+    drafts = spec.block_size - (not spec.sample_from_anchor)
+    total, counts = 0, torch.zeros(2, drafts, dtype=torch.float64)
+    for anchor, k in rounds:
+        for step, state in enumerate(dense.states(first + anchor, k)[: len(tokens) - first - anchor - 1]):
+            index = anchor + step + 1
+            previous, label = tokens[first + index - 1], tokens[first + index]
+            q = dense.logits(state, previous).softmax(-1)
+            right, loss = ids[q.argmax()] == label, cross_entropy(q, ids, output_layer, sample, index)
+            if sample.final is not None:
+                final = sample.final[index]
+                loss = loss + state_loss * (torch.dist(state, final) / final.norm()) ** 2
+            if spec.enable_confidence_head:
+                sure = dense.confidence(state, previous)
+                loss = loss - 0.01 * (sure if right else 1 - sure).log()
+            total = total + weight * loss
+            counts[:, step] += weight * torch.tensor([right, True]).double()
+    shares = (decay ** (step * min(1, 6 / max(drafts - 1, 1))) for step in range(drafts))
+    return total / sum(shares), counts

@@ -78,7 +78,7 @@ def test_attention_is_checked_with_the_window_and_as_validation_runs_it():
 
     where = torch.device("cpu"), torch.float32, [(4, 16), (2, 16), (2, 16)]
     assert select.checked(forgets_the_window, *where) is forgets_the_window
-    assert select.checked(forgets_the_window, *where, windowed=True) is tiled_attention
+    assert select.checked(forgets_the_window, *where, [select.Call(windowed=True)]) is tiled_attention
     assert select.checked(needs_gradients, *where) is tiled_attention
 
 

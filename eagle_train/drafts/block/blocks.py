@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.packing import PackedBatch
-from eagle_train.ops.devices import joined_on
+from eagle_train.ops.devices import queued_on
 from eagle_train.records import Hyperparameters
 
 MOST_ANCHORS = 1024
@@ -25,7 +25,7 @@ Integers = NDArray[np.int64]
 
 
 def _on(device: torch.device, *arrays: NDArray[np.generic]) -> list[Tensor]:
-    return [joined_on(device, [torch.from_numpy(array)]) for array in arrays]
+    return [queued_on(device, torch.from_numpy(array)) for array in arrays]
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ CONFIDENCE_LOSS = 0.01
 
 
 class BlockHead(Network):
+    recomputes_attention = True
+
+    def loss_steps(self, hyper: Hyperparameters) -> int:
+        return 1
+
     def loss(
         self,
         batch: PackedBatch,
@@ -55,9 +60,7 @@ class BlockHead(Network):
                 sure, right, weights, reduction="sum"
             )
         counted = torch.stack([right * labelled.weights, labelled.weights])
-        return loss, counted.new_zeros(2, self.spec.drafts).index_add_(
-            1, labelled.steps, counted
-        ).round().long()
+        return loss, counted.new_zeros(2, self.spec.drafts).index_add_(1, labelled.steps, counted)
 
     def greedy_drafts(self, batch: PackedBatch, ks: Sequence[int], kernel: Attention) -> list[Tensor]:
         """Each k has its own blocks. The Markov head gets the reply's tokens, which right drafts equal."""
