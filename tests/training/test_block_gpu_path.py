@@ -50,7 +50,7 @@ def test_the_fused_step_equals_the_plain_one_and_never_waits(monkeypatch, spec, 
     monkeypatch.setattr(forward, "CONTEXT_CHUNK", chunk)
     plain = objective_of(spec, **changes)
     plain.kernel, fused, waits = plain_attention, copy.deepcopy(plain), []
-    batch = batch_of(sample(SYSTEM + random_tokens(150, 1), 330), sample(SYSTEM + [1, 2, 3], 280, top=3))
+    batch = batch_of(sample(SYSTEM + random_tokens(150, 1), 330), sample([*SYSTEM, 1, 2, 3], 280, top=3))
     want = results(plain, batch)
     with fake_cuda.pretended() as record, monkeypatch.context() as patch:
         fused.to(fake_cuda.GPU).fuse()
