@@ -5,14 +5,21 @@ heap in pieces: over a gigabyte at 262,144 rows.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from eagle_train.ops.attention import widen
 
 RowWise = Callable[..., tuple[Tensor, ...]]
+
+
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, but it keeps only its inputs, and runs again for the gradients."""
+    return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
 
 
 def in_chunks(

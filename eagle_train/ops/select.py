@@ -8,10 +8,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from eagle_train.errors import first_line
 from eagle_train.ops.attention import Attention, plain_attention, tiled_attention
+from eagle_train.ops.chunks import recomputed
 from eagle_train.ops.loss import (
     RowLoss,
     Targets,
@@ -63,8 +63,7 @@ def _attention_results(
     with torch.no_grad():
         results = [*kernel(inputs[0], inputs[1], inputs[2], view)]
     if call.gradients:
-        again = partial(checkpoint, kernel, use_reentrant=False, preserve_rng_state=False)
-        out, lse = (again if call.recomputed else kernel)(inputs[0], inputs[1], inputs[2], view)
+        out, lse = (recomputed(kernel) if call.recomputed else kernel)(inputs[0], inputs[1], inputs[2], view)
         results += [out, lse, *torch.autograd.grad(out.float().square().sum() + lse.sin().sum(), inputs)]
     return [tensor.detach().float() for tensor in results]
 

@@ -122,6 +122,16 @@ def test_a_context_on_each_side_of_the_chunk_that_is_recomputed(monkeypatch, nam
     assert_same(head, fast(head, samples), oracle(head, samples))
 
 
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_slots_on_each_side_of_the_most_whose_layers_are_kept(monkeypatch, beyond):
+    (head, samples), passes = case("dspark"), []
+    slots = len(blocks.to_train(replace(pack(samples), draw=DRAW), head.spec, METHOD)[0].slots)
+    monkeypatch.setattr(forward, "MOST_KEPT", (slots - beyond) * 2 * head.spec.intermediate_size)
+    head.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
+    assert_same(head, fast(head, samples), oracle(head, samples))
+    assert len(passes) == 1 + beyond
+
+
 def assert_drafts_equal_the_oracles(head, samples, ks):
     """Where a draft is wrong, the later ones do not matter. So the oracle is given the reply's own tokens."""
     batch, by_key = pack(samples), {member.key: member for member in samples}

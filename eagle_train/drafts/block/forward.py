@@ -5,10 +5,10 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from eagle_train.drafts.block.blocks import Blocks
 from eagle_train.drafts.block.network import Layer, Network
+from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.packing import PackedBatch
 from eagle_train.ops.attention import Attention, widen
 from eagle_train.ops.chunks import in_chunks
@@ -16,12 +16,18 @@ from eagle_train.ops.visibility import Visibility
 
 CONTEXT_CHUNK = 8192
 """Above this many rows, the context is projected in chunks, and only one layer's keys and values exist at a time.
-Both are made again for the gradients."""
+It and each layer are computed again for the gradients."""
+MOST_KEPT = 1 << 30
+"""So is each layer where the slots' MLP values, in all layers together, would be more than this."""
+
+
+def most_slots_kept(spec: BlockSpec) -> int:
+    return MOST_KEPT // (spec.num_hidden_layers * spec.intermediate_size)
 
 
 def _with_own_block(out: Tensor, lse: Tensor, own: list[Tensor], blocks: Blocks, layer: Layer) -> Tensor:
     """Extend the attention over the context by the slots' `own` queries, keys and values."""
-    q, k, v = (blocks.padded(widen(x)) for x in own)
+    q, k, v = (widen(blocks.padded(x)) for x in own)
     by_key_head, place = (k.shape[2], -1), torch.arange(k.shape[1], device=k.device)
     seen = blocks.filled[:, None, None, None] & layer.sees(place[:, None] - place)[:, None, None]
     scores = torch.einsum("bimgd,bjmd->bimgj", q.unflatten(2, by_key_head), k).masked_fill(~seen, -torch.inf)
@@ -39,25 +45,17 @@ def over(head: Network, batch: PackedBatch, kernel: Attention) -> Callable[[Bloc
     else:
         context = head.context(batch.aux)
 
-    def over_context(layer: Layer, q: Tensor, context: Tensor, view: Visibility) -> tuple[Tensor, Tensor]:
-        return kernel(q, *layer.self_attn.entries(context, batch.positions), view)
-
-    run = (
-        partial(checkpoint, over_context, use_reentrant=False, preserve_rng_state=False)
-        if long
-        else over_context
-    )
-
     def states(blocks: Blocks) -> Tensor:
         # A live row has the state just before the anchor, and the anchor as its token.
         rows, ahead = batch.live[blocks.anchors], blocks.slots + 1
         view = cache(lambda window: Visibility(rows, batch.ends, batch.positions, window, ahead))
 
         def attend(layer: Layer, *own: Tensor) -> Tensor:
-            out, lse = run(layer, own[0], context, view(layer.window))
+            out, lse = kernel(own[0], *layer.self_attn.entries(context, batch.positions), view(layer.window))
             return _with_own_block(out, lse, list(own), blocks, layer)
 
         attends = [partial(attend, layer) for layer in head.stack]
-        return head.states(batch.tokens[rows], blocks.slots, batch.positions[rows] + ahead, attends)
+        again = long or len(rows) > most_slots_kept(head.spec)
+        return head.states(batch.tokens[rows], blocks.slots, batch.positions[rows] + ahead, attends, again)
 
     return states

@@ -13,6 +13,7 @@ from eagle_train.drafts.attention import build_attention
 from eagle_train.drafts.base import Head
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.mlp import MLP
+from eagle_train.ops.chunks import recomputed
 from eagle_train.ops.linear import Linear
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -84,14 +85,25 @@ class Network(Head):
         """[N, H]. Each layer's `self_attn.entries` takes it as it is."""
         return self.hidden_norm(self.fc(aux.to(self.fc.weight.dtype)))
 
-    def states(self, anchors: Tensor, slots: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
-        """The output layer's input for each slot, from its block's anchor, its place in the block and its position."""
+    def states(
+        self,
+        anchors: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        attends: Sequence[Attend],
+        again: bool = False,
+    ) -> Tensor:
+        """The output layer's input for each slot, from its block's anchor, its place in the block and its position.
+
+        With `again`, a layer keeps only its input, and is computed again for the gradients.
+        """
         tokens = anchors.masked_fill(slots > 0, self.spec.mask_token_id)
         hidden = self.embedding[tokens].to(self.fc.weight.dtype)
         if self.mask_embedding is not None:
             hidden = torch.where(tokens[:, None] == self.spec.mask_token_id, self.mask_embedding, hidden)
         for layer, attend in zip(self.stack, attends, strict=True):
-            hidden = layer(hidden, positions, attend)
+            run = recomputed(layer) if again else layer
+            hidden = run(hidden, positions, attend)
         return self.norm(hidden)
 
     def after(self, previous: Tensor, logits: Tensor) -> Tensor:
