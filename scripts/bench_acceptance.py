@@ -2,9 +2,14 @@
 
     python scripts/bench_acceptance.py RUN --unseen FILE --out FOLDER TRIAL...
 
-A trial is `peer:epochs=N`, `peer:seconds=N`, or `ours:` and any keys of a recipe's `train` section, such as
-`ours:epochs=2,noise=0`. Each prints a line of JSON. Our seconds are the whole of `train`, validations included;
-the peer's are its steps alone.
+A trial is `ours:` and any keys of a recipe, where `train.` may be left out, or `peer:` with `epochs` or `seconds`
+and any of `PEER_KEYS`:
+
+    ours:epochs=2,noise=0                      peer:epochs=2
+    ours:head.kind=dspark,epochs=2,anchors=0.5 peer:speculator_type=dspark,epochs=2,num_layers=2,lr=0.003
+
+Each prints a line of JSON. Our seconds are the whole of `train`, validations included; the peer's are its steps
+alone. Its `anchor_share` is what our `anchors` must be for an equal number of blocks.
 """
 
 import argparse
@@ -28,18 +33,25 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.training.scoring import score, total
 
 HERE = Path(__file__).parent
+PEER_KEYS = {
+    *("speculator_type", "num_layers", "num_key_value_heads", "block_size", "markov_rank", "mask_token_id"),
+    *("lr", "total_seq_len", "max_anchors", "hidden_states_dtype"),
+    *("loss_fn", "per_position_loss_weight", "dflash_decay_gamma"),
+}
+"""As its trainer names them. `max_anchors` are drawn from each pack of `total_seq_len` tokens."""
 
 
 def for_the_peer(sample: Features) -> dict:
-    """The last token has no states, so it is left out."""
+    """`aux` and `final` have a row for each token but the last."""
     final = pad(sample.final, (0, 0, sample.prompt_length - 1, 0))
     aux = torch.cat(sample.aux_rows(0, len(final)))
-    return {"prompt": sample.prompt_length, "tokens": sample.tokens[:-1].clone(), "aux": aux, "final": final}
+    return {"prompt": sample.prompt_length, "tokens": sample.tokens.clone(), "aux": aux, "final": final}
 
 
 def peer(run: StoredRun, out: Path, settings: dict) -> dict:
     items, spec = splits.examples(run, "train"), design_head(run.recipe.head, run.target)
-    job = settings | {
+    job = {
+        "settings": json.dumps(settings),
         "target": run.recipe.target.model,
         "layers": list(spec.aux_layers),
         "draft_ids": vocabulary.choose(splits.token_counts(run, items), spec.draft_vocab_size),
@@ -56,32 +68,45 @@ def peer(run: StoredRun, out: Path, settings: dict) -> dict:
 
 def ours(run: StoredRun, out: Path, settings: dict) -> dict:
     started = time.perf_counter()
-    eagle_train.train(from_run=run.folder, out=out, settings={f"train.{k}": v for k, v in settings.items()})
+    keys = {key if "." in key else f"train.{key}": value for key, value in settings.items()}
+    eagle_train.train(from_run=run.folder, out=out, settings=keys)
     return {"epochs": StoredRun(out).start()["method"]["epochs"], "seconds": time.perf_counter() - started}
+
+
+def parsed(trial: str) -> tuple[str, str, dict]:
+    """The trial, its trainer and its settings. The peer would pass over a misspelt key in silence."""
+    name, _, pairs = trial.partition(":")
+    settings = parse_settings([pair for pair in pairs.split(",") if pair])
+    if name != "ours" and (name != "peer" or set(settings) - PEER_KEYS not in ({"epochs"}, {"seconds"})):
+        keys = ", ".join(sorted(PEER_KEYS))
+        raise argparse.ArgumentTypeError(
+            f"{trial} must be ours:, or peer: with epochs or seconds and any of {keys}"
+        )
+    return trial, name, settings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run")
-    parser.add_argument("trials", nargs="+")
+    parser.add_argument("trials", nargs="+", type=parsed)
     parser.add_argument("--unseen", required=True)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--k", type=int, action="append", help="may be repeated; the run's by default")
     arguments = parser.parse_args()
     run, unseen = StoredRun.existing(arguments.run), arguments.out / "unseen"
     eagle_train.capture(from_run=run.folder, traffic=arguments.unseen, out=unseen)
-    tensors, store, k = run.tensors, StoredRun(unseen).store, run.recipe.eval.k
+    tensors, store, ks = run.tensors, StoredRun(unseen).store, arguments.k or [run.recipe.eval.k]
     assert set(store).isdisjoint(run.store), "The run has some of the unseen requests."
-    for trial in arguments.trials:
-        name, _, pairs = trial.partition(":")
-        settings = parse_settings([pair for pair in pairs.split(",") if pair])
+    for trial, name, settings in arguments.trials:
         out = arguments.out / trial.replace(":", "-")
         if not (out / "cost.json").exists():
             shutil.rmtree(out, ignore_errors=True)  # A trial that was cut off would be timed too short.
             cost = {"ours": ours, "peer": peer}[name](run, out, settings)
             (out / "cost.json").write_text(json.dumps(cost))
-        scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store), [k])
+        scores = score(read_head(out / "head", tensors).build(tensors), map(store.read, store), ks)
+        lengths = {k: total(scores, k).length for k in ks}
         cost = json.loads((out / "cost.json").read_text())
-        print(json.dumps({"trial": trial, "acceptance_length": total(scores, k).length} | cost), flush=True)
+        print(json.dumps({"trial": trial, "acceptance_length": lengths} | cost), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Time the forward and backward pass of our trainer and of speculators 0.9.0, taking turns on the same samples.
 
 Both have a SmolLM2-sized head in float32, with the embedding and the output layer frozen, as the peer has them.
+The peer gets our matrix product and our head's sizes. For a block draft, both train the same number of anchors,
+and by default every block is full, so their work is equal. Each has its own loss.
 """
 
 import argparse
@@ -26,6 +28,11 @@ SHAPES = {
     "large_vocabulary": {"samples": CHAT[:8], "vocabulary": 32_000, "steps": 7, "packs": [256, 512]},
 }
 """Samples are [prompt, reply] lengths. The peer gets the fastest of its `packs`; a longer sample goes alone."""
+BLOCK_SHAPES = {
+    "chat": {"samples": CHAT[:8], "packs": [128, 256, 512]},
+    "conversation": SHAPES["conversation"],
+}
+"""Those of a block draft by default, which take under two minutes."""
 WIDTH, INNER, KEYS = 576, 1536, 192
 
 
@@ -64,8 +71,8 @@ def needed_flops(shape: dict) -> float:
 
 
 def measure(ours: Worker, peer: Worker, shape: dict) -> dict:
-    for worker in ours, peer:
-        worker.ask(prepare=shape)
+    head = ours.ask(prepare=shape)
+    assert peer.ask(prepare=shape | head)["trained"] == head["trained"], "The two heads differ in size."
     ours.ask()
     pack = min(shape["packs"], key=lambda pack: peer.ask(pack=pack)["seconds"])
     turns = [(ours.ask(), peer.ask(pack=pack)) for _ in range(TURNS)]
@@ -73,27 +80,34 @@ def measure(ours: Worker, peer: Worker, shape: dict) -> dict:
     for name, own in zip(("ours", "peer"), zip(*turns, strict=True), strict=True):
         rate = tokens / statistics.median(turn["seconds"] for turn in own)
         result[name] = {"tokens_per_second": rate, "peak_gb": max(turn["peak_gb"] for turn in own)}
-    return result | {
+    result |= {
         "peer_pack": pack,
         "speedup": result["ours"]["tokens_per_second"] / result["peer"]["tokens_per_second"],
         "memory_ratio": result["ours"]["peak_gb"] / result["peer"]["peak_gb"],
-        "share_of_peak": needed_flops(shape) / tokens * result["ours"]["tokens_per_second"] / matrix_peak(),
     }
+    if shape["kind"] != "eagle3":
+        return result | head
+    flops = needed_flops(shape) / tokens * result["ours"]["tokens_per_second"]
+    return result | {"share_of_peak": flops / matrix_peak()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--kind", choices=["eagle3", "dflash", "dspark"], default="eagle3")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--anchors", type=float, default=1.0, help="the share of reply tokens, on both sides")
+    parser.add_argument("--step-decay", type=float, default=1.0, help="below 1, our blocks alone are shorter")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    shapes = SHAPES if arguments.kind == "eagle3" else BLOCK_SHAPES
+    common = {"vocabulary": 4096, "steps": 3} | vars(arguments)
     python = subprocess.run(
         [HERE / "setup-peer", "speculators"], stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     with ExitStack() as stack:
         workers = Worker(stack, sys.executable, "ours.py"), Worker(stack, python.strip(), "peer.py")
         results = {
-            name: measure(*workers, {"vocabulary": 4096, "steps": 3} | SHAPES[name])
-            for name in arguments.shapes
+            name: measure(*workers, common | (SHAPES | shapes)[name]) for name in arguments.shapes or shapes
         }
     print(json.dumps(results, indent=None if arguments.json else 2))
 

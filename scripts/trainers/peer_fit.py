@@ -9,57 +9,50 @@ import json
 import random
 import sys
 import time
-from pathlib import Path
+from argparse import Namespace
 
 import torch
-from peer_model import build, inputs
-from speculators.losses import resolve_loss_config
-from speculators.train.config.schema import OptimizerArgs
+from peer_model import Peer, packed, positions
 from speculators.train.optimizers import build_optimizers
 
-sys.path.append(str(Path(__file__).parents[2]))
-from eagle_train.ops.linear import Linear
 from eagle_train.training.optimizer import orthogonalised
 
-PACK, STEPS, WARMUP = 1024, 3, 0.01
+PACK, WARMUP = 1024, 0.01
 """Its own pack of 8,192 tokens would leave this little data only 20 steps an epoch."""
+PASS = 384
+"""On a CPU its mask is dense, so its blocks would score every key of a pack. It takes a pack in shorter passes."""
 
 
-def packs(samples: list[dict], epoch: int) -> list[list[dict]]:
-    filled: list[list[dict]] = [[]]
-    for sample in random.Random(epoch).sample(samples, len(samples)):
-        if filled[-1] and sum(len(member["tokens"]) - 1 for member in (*filled[-1], sample)) > PACK:
-            filled.append([])
-        filled[-1].append(sample)
-    return filled
+def packs(samples: list[dict], size: int, epoch: int) -> list[list[dict]]:
+    return packed(random.Random(epoch).sample(samples, len(samples)), size)
 
 
 def main(job: dict) -> None:
     torch.manual_seed(0)
     torch.optim._muon._zeropower_via_newtonschulz = lambda matrix, *_: orthogonalised(matrix)
-    model = build(job["target"], job["layers"], job["draft_ids"], STEPS)
-    model.verifier_norm = torch.nn.Identity()  # The stored final states are already normed.
-    for module in model.modules():
-        if type(module) is torch.nn.Linear:
-            module.__class__ = Linear
-    defaults = OptimizerArgs()
-    defaults.muon_lr = defaults.lr
-    optimizers, loss = build_optimizers(model, defaults), resolve_loss_config("kl_div", "eager")
-    an_epoch, started = len(packs(job["samples"], 0)), time.perf_counter()
-    for step, members in enumerate(pack for n in itertools.count() for pack in packs(job["samples"], n)):
+    settings, samples = {"total_seq_len": PACK} | json.loads(job["settings"]), job["samples"]
+    epochs, limit = settings.pop("epochs", None), settings.pop("seconds", None)
+    peer = Peer(job["target"], job["layers"], job["draft_ids"], settings)
+    optimizers, size = build_optimizers(peer.model, Namespace(**peer.flags)), settings["total_seq_len"]
+    an_epoch, started, drawn, offered = len(packs(samples, size, 0)), time.perf_counter(), 0, 0
+    for step, members in enumerate(pack for n in itertools.count() for pack in packs(samples, size, n)):
         seconds = time.perf_counter() - started
-        done = seconds / job["seconds"] if "seconds" in job else step / (job["epochs"] * an_epoch)
+        done = seconds / limit if limit else step / (epochs * an_epoch)
         if done >= 1:
             break
-        model(**inputs(members), ttt_steps=STEPS, loss_config=loss)[1].backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        anchors = min(peer.flags["max_anchors"], positions(members))
+        drawn, offered = drawn + anchors, offered + positions(members)
+        peer.backward([members] if peer.kind == "eagle3" else packed(members, PASS), anchors)
+        torch.nn.utils.clip_grad_norm_(peer.model.parameters(), 1.0)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = defaults.lr * min(done / WARMUP, (1 - done) / (1 - WARMUP))
+                group["lr"] = peer.flags["lr"] * min(done / WARMUP, (1 - done) / (1 - WARMUP))
             optimizer.step()
             optimizer.zero_grad()
-    model.save_pretrained(job["out"])
-    print(json.dumps({"epochs": step / an_epoch, "seconds": seconds}))
+    peer.model.save_pretrained(job["out"])
+    share = {} if peer.kind == "eagle3" else {"anchor_share": drawn / offered}
+    print(json.dumps({"epochs": step / an_epoch, "steps": step, "seconds": seconds} | share))
 
 
-main(torch.load(sys.argv[1]))
+if __name__ == "__main__":
+    main(torch.load(sys.argv[1]))

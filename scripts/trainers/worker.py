@@ -15,7 +15,7 @@ TARGET, WIDTH, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 576, [2, 15, 27]
 
 
 def samples_of(shape: dict) -> list[dict]:
-    """Random tokens and states. With `shared`, the prompts are prefixes of one history."""
+    """Random tokens, and states for all but the last. With `shared`, the prompts are prefixes of one history."""
     generator, samples = torch.Generator().manual_seed(0), []
 
     def rows(count: int) -> list[torch.Tensor]:
@@ -26,19 +26,19 @@ def samples_of(shape: dict) -> list[dict]:
     for prompt, reply in shape["samples"]:
         parts = zip(history if shape.get("shared") else rows(prompt), rows(reply), strict=True)
         tokens, aux, final = (torch.cat([before[:prompt], after]) for before, after in parts)
-        samples.append({"prompt": prompt, "tokens": tokens, "aux": aux, "final": final})
+        samples.append({"prompt": prompt, "tokens": tokens, "aux": aux[:-1], "final": final[:-1]})
     return samples
 
 
 def serve(prepare) -> None:
-    """`prepare` takes a shape, and returns the function to time."""
+    """`prepare` takes a shape, and returns the function to time and what it has to say of its head."""
     stdout, step = sys.stdout, None
     with redirect_stdout(sys.stderr):
         for order in map(json.loads, sys.stdin):
             if "prepare" in order:
-                step = prepare(order["prepare"])
+                step, facts = prepare(order["prepare"])
                 gc.collect()
-                print("{}", file=stdout, flush=True)
+                print(json.dumps(facts), file=stdout, flush=True)
                 continue
             if order != getattr(step, "last_order", None):
                 ctypes.CDLL(None).malloc_trim(0)
