@@ -66,6 +66,12 @@ class LatentAttention(nn.Module):
         return torch.cat([plain, self.rotary(turned[:, None], positions).expand(-1, n, -1)], -1), values
 
 
+def entry_weights(attention: GroupedAttention | LatentAttention) -> int:
+    """How many make keys and values."""
+    names = "k_proj", "v_proj", "kv_"
+    return sum(weight.numel() for name, weight in attention.named_parameters() if name.startswith(names))
+
+
 def build_attention(
     spec: HeadSpec, width: int, *, normed: bool = False
 ) -> GroupedAttention | LatentAttention:

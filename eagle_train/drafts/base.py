@@ -1,5 +1,6 @@
 """A head of any kind, as training, scoring and the runtime know it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -99,6 +100,10 @@ class RowFlops:
     """For any row, and each row that it attends to."""
     live_pair: float = 0.0
     """For a live row, and each row that it attends to."""
+    far_pair: float = 0.0
+    """For a live row, and each row before it, in layers that do not keep to the head's window."""
+    most_live: float = math.inf
+    """A reply's live rows cost no more than this many would."""
 
 
 class Drafter(Protocol):

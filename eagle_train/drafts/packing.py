@@ -66,6 +66,8 @@ class BatchShape:
 
     live: int
     total: int
+    alone: bool = False
+    """The live rows are those of one reply."""
 
 
 def _teacher_rows(samples: Sequence[Features]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

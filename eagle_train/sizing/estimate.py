@@ -61,5 +61,6 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
             steps(recipe, spec, workload)[1] // ranks + 1, math.ceil(live / (1 + CONTEXT_ROW_COST * prompts))
         )
         context, longest = workload.longest_prompt + round(live * prompts), workload.longest_reply
-    rows = BatchShape(live=max(live, longest), total=max(live, longest) + context)
-    return memory.peak_bytes(recipe, spec, _hyperparameters(recipe, spec, workload), rows, ranks, on_gpu)
+    shapes = BatchShape(live, live + context), BatchShape(longest, longest + context, alone=True)
+    hyper = _hyperparameters(recipe, spec, workload)
+    return max(memory.peak_bytes(recipe, spec, hyper, rows, ranks, on_gpu) for rows in shapes)

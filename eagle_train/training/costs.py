@@ -18,8 +18,9 @@ class Costs:
 
     def replies(self, examples: Examples) -> NDArray[np.float64]:
         """What each adds to a micro-batch that already has its rows."""
-        seen = np.minimum(examples.prompt_tokens + examples.supervised / 2, self.window)
-        return examples.supervised * (self.flops.live + self.flops.live_pair * seen)
+        flops, before = self.flops, examples.prompt_tokens + examples.supervised / 2
+        pairs = flops.live_pair * np.minimum(before, self.window) + flops.far_pair * before
+        return np.minimum(examples.supervised, flops.most_live) * (flops.live + pairs)
 
     def histories(self, examples: Examples) -> NDArray[np.float64]:
         """Of each one's rows. A micro-batch pays for only the longest of a conversation."""

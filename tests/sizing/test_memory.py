@@ -16,7 +16,7 @@ from eagle_train.records import Features, GroupedSpec, Hyperparameters, LatentSp
 from eagle_train.sizing import memory
 from eagle_train.training import backend, loader
 from eagle_train.training.objective import Objective
-from tests.support.lengths import KIMI, examples_of, sized
+from tests.support.lengths import K3_DSPARK, KIMI, QWEN_DSPARK, examples_of, sized
 from tests.support.peaks import Peak, flex_kernel
 
 META = torch.device("meta")
@@ -78,7 +78,7 @@ def count(recipe, spec, method, prompt, reply):
 
 def assert_close_above(counted, spec, method, prompt, reply):
     peak = counted(Recipe(), spec, method, prompt, reply)
-    rows = BatchShape(live=reply, total=prompt + reply)
+    rows = BatchShape(live=reply, total=prompt + reply, alone=True)
     assert peak <= memory.peak_bytes(Recipe(), spec, method, rows, ranks=1, on_gpu=True) <= 1.2 * peak
 
 
@@ -108,3 +108,12 @@ def test_the_estimate_is_at_most_a_fifth_above_the_peak(counted, name, prompt, r
 )
 def test_so_it_is_on_other_paths(counted, name, changes, method, prompt, reply):
     assert_close_above(counted, replace(HEADS[name], **changes), method, prompt, reply)
+
+
+@pytest.mark.parametrize(
+    ("spec", "prompt", "reply"),
+    [(QWEN_DSPARK, 44, 77), (K3_DSPARK, 100_000, 1500)],
+    ids=["qwen3-8b-short", "kimi-k3-long"],
+)
+def test_so_it_is_for_a_block_draft(counted, spec, prompt, reply):
+    assert_close_above(counted, spec, SCARCE, prompt, reply)

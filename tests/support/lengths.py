@@ -1,11 +1,14 @@
 """Heads that are only sizes, and examples that are only lengths."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from eagle_train.drafts.eagle3.spec import Eagle3Spec
 from eagle_train.ops.rope import RopeSpec
-from eagle_train.records import GroupedSpec
+from eagle_train.records import GroupedSpec, LatentSpec
 from eagle_train.training.examples import Examples
+from tests.support.blocks import DSPARK
 
 
 def sized(width, inner, heads, attention, tokens):
@@ -14,6 +17,18 @@ def sized(width, inner, heads, attention, tokens):
 
 
 KIMI = sized(7168, 18_432, 64, GroupedSpec(8, 128), 163_840)
+
+
+def sized_dspark(width, inner, heads, attention, tokens):
+    """As the published drafts are: five layers, and the whole vocabulary."""
+    widths = {"hidden_size": width, "target_hidden_size": width, "intermediate_size": inner}
+    sizes = {"vocab_size": tokens, "draft_vocab_size": tokens, "num_attention_heads": heads}
+    rest = {"num_hidden_layers": 5, "block_size": 7, "markov_rank": 256, "max_position_embeddings": 262_144}
+    return replace(DSPARK, attention=attention, **widths, **sizes, **rest)
+
+
+QWEN_DSPARK = sized_dspark(4096, 12_288, 32, GroupedSpec(8, 128), 151_936)
+K3_DSPARK = sized_dspark(7168, 33_792, 96, LatentSpec(1536, 512, 128, 64, 128), 163_840)
 
 
 def examples_of(rows):

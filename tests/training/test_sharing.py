@@ -7,14 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from eagle_train.drafts.block import forward
 from eagle_train.drafts.eagle3 import network
-from eagle_train.drafts.kinds import meta_head
+from eagle_train.drafts.kinds import kind_of, meta_head
 from eagle_train.drafts.packing import pack
 from eagle_train.ops.attention import tiled_attention
 from eagle_train.records import Features, GroupedSpec, Hyperparameters, LatentSpec
 from eagle_train.training.costs import Costs
 from eagle_train.training.objective import Objective
 from eagle_train.training.sharing import CONTEXT_ROW_COST, share
+from tests.support.blocks import DFLASH, DSPARK
 from tests.support.lengths import KIMI, chats, examples_of, sessions
 from tests.support.synthetic import SPEC, random_head
 
@@ -60,9 +62,12 @@ def test_each_round_is_even_and_little_history_is_computed_again(rows):
     assert shared.mean(0).sum() > 7 / 8 * shared.max(0).sum() and shared.sum() < 1.05 * alone.sum()
 
 
+WIDTHS = {"hidden_size": 192, "target_hidden_size": 192, "intermediate_size": 512, "vocab_size": 4000}
+
+
 def counted(spec, hyper, prompt, replies):
     """torch's count for the turns of one conversation."""
-    head = random_head(spec, torch.float32)
+    head = random_head(spec, torch.float32, kind_of(spec).head)
     objective = Objective(head, torch.randn_like(head.lm_head.weight), hyper)
     objective.kernel = tiled_attention
     tokens = torch.randint(spec.vocab_size, (prompt + sum(replies),))
@@ -94,7 +99,29 @@ def counted(spec, hyper, prompt, replies):
 def test_a_batchs_cost_is_within_an_eighth_of_torchs_count(monkeypatch, changes, hyper, prompt, replies):
     monkeypatch.setattr("eagle_train.ops.linear.SMALLEST_WEIGHT", 2**40)  # torch cannot count oneDNN's.
     monkeypatch.setattr(network, "CONTEXT_CHUNK", 1024)
-    widths = {"hidden_size": 192, "target_hidden_size": 192, "intermediate_size": 512, "vocab_size": 4000}
-    spec = replace(SPEC, **widths | {"attention": GroupedSpec(1, 48), "fc_norm": True} | changes)
+    spec = replace(SPEC, **WIDTHS | {"attention": GroupedSpec(1, 48), "fc_norm": True} | changes)
+    flops, examples = counted(spec, hyper, prompt, replies)
+    assert Costs(meta_head(spec), hyper).batch(examples) == pytest.approx(flops, rel=0.125)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "hyper", "prompt", "replies"),
+    [
+        (DSPARK, {"draft_vocab_size": 4000}, Hyperparameters(freeze_output=True), 44, [77]),
+        (DFLASH, {"draft_vocab_size": 4000, "block_size": 16}, Hyperparameters(anchors=0.5), 44, [77]),
+        (DSPARK, {}, Hyperparameters(), 3000, [3]),
+        (DSPARK, {}, Hyperparameters(anchors=0.25), 3000, [150, 100, 200]),
+        (DSPARK, {"attention": LatentSpec(96, 64, 32, 16, 32)}, Hyperparameters(), 3000, [60]),
+        (DFLASH, {"sliding_window": 1000, "sliding_layers": (1,)}, Hyperparameters(), 5000, [90]),
+        (DSPARK, {}, Hyperparameters(), 3000, [400]),
+    ],
+    ids=["chat", "long-blocks", "long-prompt", "turns", "mla", "mixed-layers", "past-the-cap"],
+)
+def test_so_is_a_block_drafts(monkeypatch, kind, changes, hyper, prompt, replies):
+    monkeypatch.setattr("eagle_train.ops.linear.SMALLEST_WEIGHT", 2**40)
+    monkeypatch.setattr(forward, "CONTEXT_CHUNK", 1024)
+    for module in ("blocks", "flops"):
+        monkeypatch.setattr(f"eagle_train.drafts.block.{module}.MOST_ANCHORS", 100)
+    spec = replace(kind, **WIDTHS | {"attention": GroupedSpec(1, 48)} | changes)
     flops, examples = counted(spec, hyper, prompt, replies)
     assert Costs(meta_head(spec), hyper).batch(examples) == pytest.approx(flops, rel=0.125)

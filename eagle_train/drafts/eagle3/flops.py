@@ -2,16 +2,14 @@
 
 from torch import nn
 
+from eagle_train.drafts.attention import entry_weights
 from eagle_train.drafts.base import RowFlops
 from eagle_train.drafts.eagle3.network import Network
 from eagle_train.records import Hyperparameters
 
-ENTRIES = "k_proj", "v_proj", "kv_"
-"""How the names of the matrices that make keys and values begin."""
 
-
-def _weights(module: nn.Module, names: str | tuple[str, ...] = "") -> int:
-    return sum(weight.numel() for name, weight in module.named_parameters() if name.startswith(names))
+def _weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def row_flops(head: Network, hyper: Hyperparameters) -> RowFlops:
@@ -20,7 +18,7 @@ def row_flops(head: Network, hyper: Hyperparameters) -> RowFlops:
     (heads, key_width), _, (_, value_width) = head.spec.attention_shapes
     # The backward pass makes the scores again.
     pair = heads * (8 * key_width + 6 * value_width)
-    every_row = _weights(head.fc) + sum(map(_weights, lower)) + _weights(last.self_attn, ENTRIES)
+    every_row = _weights(head.fc) + sum(map(_weights, lower)) + entry_weights(last.self_attn)
     steps = hyper.unroll * (_weights(head.layers) + _weights(head.lm_head)) + _weights(head.fc)
     teacher = head.spec.draft_vocab_size * head.spec.target_hidden_size
     frozen = hyper.unroll * _weights(head.lm_head) * hyper.freeze_output
