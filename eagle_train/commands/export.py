@@ -9,6 +9,7 @@ from torch import Tensor
 from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import read_head
 from eagle_train.drafts.interface import Layout
+from eagle_train.drafts.kinds import kind_of
 from eagle_train.errors import InputError
 from eagle_train.progress import log, waiting
 from eagle_train.recipe.options import Location
@@ -36,14 +37,15 @@ def export(
         raise InputError(f"There is no layout {layout!r}", "Use flat or speculators.")
     folder = Path(out).expanduser().resolve()
     config = read_head_config(head, None if target is None else read_target(target))
-    if not config.target_architecture and config.spec.aux_layers[0] > 2:
+    kind = kind_of(config.spec)
+    if not config.target_architecture and kind.config_needs_target(config.spec):
         raise InputError("How SGLang counts this head's aux layers depends on the target", "Pass --target.")
     config.as_json(layout)
     try:
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty", "Choose a new --out.")
         stored = read_head(head, None, config)
-        if layout == "speculators" and stored.own_embedding is None:
+        if layout == "speculators" and stored.own_embedding is None and kind.speculators_needs_embedding:
             stored = replace(stored, own_embedding=_embedding(target or config.target))
         folder.parent.mkdir(parents=True, exist_ok=True)
         stored.write(folder, layout)

@@ -10,6 +10,7 @@ from eagle_train.drafts.interface import Layout
 from eagle_train.drafts.kinds import KINDS, kind_in, kind_of
 from eagle_train.errors import HeadError, InputError
 from eagle_train.files import check_version
+from eagle_train.progress import log
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.recipe.vllm import RECENT, Vllm
 from eagle_train.target.repository import Repository
@@ -91,6 +92,15 @@ def design_head(settings: HeadSettings, target: TargetSpec, vllm: Vllm = RECENT)
         raise InputError(f"head.kind cannot be {settings.kind!r}", f"It must be {' or '.join(KINDS)}.")
     old = read_head_config(settings.init, target).spec if settings.init else None
     kind = kind_of(old) if old else KINDS[settings.kind]
+    if old and old.kind != settings.kind and "kind" in settings.model_fields_set:
+        raise InputError(
+            f"head.kind is {settings.kind}, and the head to continue is {kind.article} {kind.title} head",
+            "Leave head.kind unset, or train a new head without --init.",
+        )
     spec = vocabulary.sized(kind.design(settings, target, vllm, old), settings, target.vocab_size)
+    if isinstance(wanted := settings.draft_vocab_size, int) and wanted < spec.draft_vocab_size:
+        log.warning(
+            "head.draft_vocab_size is not used: vLLM gives this head the target's whole output layer."
+        )
     check_fit(spec, target, "The head")
     return spec

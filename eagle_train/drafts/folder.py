@@ -89,8 +89,9 @@ class StoredHead:
             save_file(tensors, partial / "model.safetensors", {"format": "pt"})
             # safetensors makes its files owner-only, and the server often runs as another user.
             (partial / "model.safetensors").chmod((partial / "config.json").stat().st_mode)
-            for file, name in kind.side_files(spec).items():
-                kind.write_side_file(spec, weights[name], partial / file)
+            for file, name in kind.side_files.items():
+                if name in weights:
+                    kind.write_side_file(spec, weights[name], partial / file)
 
 
 def _is_copy(ours: Tensor, theirs: Tensor) -> bool:
@@ -191,8 +192,9 @@ def read_head(
     files = Weights(repository)
     used = {name: files[name] for name in files if not any(part in name for part in UNUSED)}
     weights = kind.read_weights(spec, used)
-    for file, name in kind.side_files(spec).items():
-        weights[name] = kind.read_side_file(spec, repository.require(file))
+    for file, name in kind.side_files.items():
+        if path := repository.find(file):
+            weights[name] = kind.read_side_file(spec, path)
     borrows = OUTPUT not in weights and kind.output(spec) is not Output.OWN
     if OUTPUT not in weights and target and spec.draft_vocab_size == spec.vocab_size:
         weights[OUTPUT] = target.lm_head
@@ -224,5 +226,5 @@ def weight_findings(stored: StoredHead, tensors: TargetTensors) -> list[Finding]
         and not stored.borrows_output
     ):
         message = "The head holds an output layer that is not the target's. vLLM uses it; SGLang does not."
-        findings.append(Finding("engine_support", "warning", message, "Serve this head with vLLM."))
+        findings.append(Finding("embedding", "warning", message, "Serve this head with vLLM."))
     return findings

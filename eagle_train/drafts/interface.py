@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 from torch import Tensor
 
 from eagle_train.drafts.base import Head, HeadSpec
-from eagle_train.recipe.model import HeadSettings
+from eagle_train.recipe.model import HeadSettings, Recipe
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Features, Finding, Hyperparameters
 from eagle_train.target.repository import Repository
@@ -36,6 +36,10 @@ class Kind(ABC, Generic[Spec]):
     head: type[Head]
     reads_final_state = False
     """Whether `aux_layers` may name the target's last layer."""
+    speculators_needs_embedding = False
+    """Whether that package leaves an absent embedding random."""
+    side_files: Mapping[str, str] = {}
+    """Files that its folder may have, each with the name of the one weight in it."""
 
     def output(self, spec: Spec) -> Output:
         return Output.OWN
@@ -68,6 +72,10 @@ class Kind(ABC, Generic[Spec]):
     @abstractmethod
     def write_config(self, spec: Spec, layout: Layout, target: str, architecture: str) -> dict[str, Any]: ...
 
+    def config_needs_target(self, spec: Spec) -> bool:
+        """Whether the ids of its aux layers are written by a rule that depends on the target's class."""
+        return False
+
     def read_weights(self, spec: Spec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A file's tensors, under the names of the head's parameters."""
         return tensors
@@ -84,10 +92,6 @@ class Kind(ABC, Generic[Spec]):
         """With what only the files beside `config.json` tell."""
         return spec
 
-    def side_files(self, spec: Spec) -> dict[str, str]:
-        """Files that hold one weight each, and its name."""
-        return {}
-
     def read_side_file(self, spec: Spec, path: Path) -> Tensor:
         raise NotImplementedError
 
@@ -98,11 +102,15 @@ class Kind(ABC, Generic[Spec]):
         """What the head uses that not every vLLM has, each with its first release."""
         return {}
 
+    def serving_findings(self, spec: Spec, target: TargetSpec, recipe: Recipe, vllm: Vllm) -> list[Finding]:
+        """Where the recipe's serve command would not suit the head."""
+        return []
+
     def sglang_differences(self, spec: Spec, target: TargetSpec) -> list[str]:
         """Where SGLang would not serve it as it was trained, as phrases that follow that name."""
         return []
 
-    def sglang_options(self, k: int) -> dict[str, Any]:
+    def sglang_options(self, spec: Spec, k: int) -> dict[str, Any]:
         return {}
 
     def config_findings(

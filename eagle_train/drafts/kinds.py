@@ -13,6 +13,7 @@ from eagle_train.errors import HeadError
 KINDS: dict[str, Kind[Any]] = {"dspark": DSpark(), "dflash": DFlash(), "eagle3": Eagle3()}
 """The first that recognises a config gets it. A DSpark's may have a section named for DFlash, and EAGLE-3 takes
 some that name no kind."""
+SIDE_FILES = [name for kind in KINDS.values() for name in kind.side_files]
 UNSUPPORTED = {
     "dflash2": "a DFlash2",
     "dspine": "a DSpine",

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.kinds import kind_of
 from eagle_train.engines.command_lines import CONNECTORS, SPECULATION, extracts_final_state, given_context
 from eagle_train.engines.parallelism import Parallelism
 from eagle_train.errors import InputError
@@ -88,7 +89,7 @@ def _serving(recipe: Recipe, target: TargetSpec, head: HeadSpec | None, vllm: Vl
         message = f"With {_shown(sizes)}, vLLM cannot fit a Llama-style head into this target's cache, and does not start."
         fix = "Use head.attention=mla, or a larger --tensor-parallel-size in server.args."
         findings.append(Finding("engine_support", "error", message, fix))
-    return findings
+    return findings + (kind_of(head).serving_findings(head, target, recipe, vllm) if head else [])
 
 
 def _padded_cache(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> Finding:

@@ -91,11 +91,9 @@ def sglang_command(recipe: Recipe, target: TargetSpec, head: Repository, spec: H
         "--speculative-algorithm": spec.kind.upper(),
         "--speculative-draft-model-path": head.name,
         "--speculative-draft-model-revision": head.revision,
-        **kind_of(spec).sglang_options(k),
+        **kind_of(spec).sglang_options(spec, k),
         "--speculative-num-draft-tokens": k + 1,
         "--speculative-draft-attention-backend": other_attention and "flashinfer",
-        # SGLang counts the earlier positions, and vLLM the current one too.
-        "--speculative-draft-window-size": spec.sliding_window and spec.sliding_window - 1,
     }
     arguments = [str(word) for flag, value in options.items() if value for word in (flag, value)]
     trust = recipe.target.trust_remote_code or "--trust-remote-code" in given

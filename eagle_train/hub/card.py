@@ -77,9 +77,13 @@ def write_card(
     spec, recipe = config.spec, _public(recipe, report["k"] if report else recipe.eval.k)
     name = Repository(base_model or "TARGET") if target.repository.local else target.repository
     target = replace(target, repository=name, overrides=without_paths(target.overrides, base_model))
-    metadata = ModelCardData(base_model=base_model or None, license=licence, tags=[spec.kind, *TAGS])
+    differences = kind_of(spec).sglang_differences(spec, target)
+    tags = [spec.kind, *(tag for tag in TAGS if not (tag == "sglang" and differences))]
+    metadata = ModelCardData(base_model=base_model or None, license=licence, tags=tags)
     facts = {
         "Attention": "MLA" if spec.latent else "Llama-style",
+        "Layers": spec.num_hidden_layers,
+        "Largest k in training": spec.drafts,
         "Aux layers, as vLLM counts": ", ".join(map(str, spec.aux_layers)),
         "Draft vocabulary": f"{spec.draft_vocab_size:,} of {spec.vocab_size:,} tokens",
         "Rope": f"`{json.dumps(spec.rope.parameters())}`",
@@ -102,5 +106,6 @@ def write_card(
         f"    {serve_command(recipe, target, repo, spec)}",
         "With SGLang:",
         f"    {sglang_command(recipe, target, repo, spec)}",
+        *(f"SGLang {difference}." for difference in differences),
     ]
     return "\n\n".join(parts) + "\n"

@@ -42,6 +42,7 @@ def publish(
     config = json.dumps(without_paths(source.json("config.json"), base_model), indent=2) + "\n"
     files: dict[str, Path | bytes] = {"README.md": card.encode(), "config.json": config.encode()}
     files |= {name: source.require(name) for name in Weights(source).files()}
+    files |= {name: path for name in kind.side_files if (path := source.find(name))}
     message = f"Add {kind.article} {kind.title} head"
     url, private, removed = (
         (None, not recipe.hub.public, []) if dry_run else upload(recipe.hub, files, message)

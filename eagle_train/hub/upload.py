@@ -9,7 +9,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from eagle_train.drafts.kinds import any_head, kind_in
+from eagle_train.drafts.kinds import SIDE_FILES, any_head, kind_in
 from eagle_train.errors import EagleTrainError, HeadError, InputError, first_line
 from eagle_train.progress import waiting
 from eagle_train.recipe.model import HubSettings
@@ -59,7 +59,7 @@ def _weights_in(repo: Repository) -> list[str]:
     present = [
         file.rfilename for file in HfApi().model_info(repo.name, revision=repo.revision).siblings or []
     ]
-    if weights := [name for name in present if WEIGHTS.fullmatch(name)]:
+    if weights := [name for name in present if WEIGHTS.fullmatch(name) or name in SIDE_FILES]:
         try:
             kind_in(repo.json("config.json", optional=True), "")
         except HeadError:

@@ -97,7 +97,7 @@ class HeadSettings(Section):
     """Unset keys follow the head in `init`, if there is one, and else the defaults named here."""
 
     kind: str = "eagle3"
-    """The [kind of draft](kinds.md) to make: `eagle3`, `dflash` or `dspark`. A head in `init` stays of its own kind."""
+    """The [kind of draft](kinds.md) to make: `eagle3`, `dflash` or `dspark`. Unset beside `init`, it is that head's."""
     init: str | None = None
     """A head to continue: a folder or a Hub id (`--init`)."""
     attention: Literal["llama", "mla"] | None = None

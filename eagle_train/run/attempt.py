@@ -39,6 +39,7 @@ class Run(StoredRun):
                 raise
             # An earlier release read the target differently. Its head is finished as it began, and then judged.
             self.spec = read_head_config(folder / "start", self.target).spec
+        self.recipe = recipe.changed(head={"kind": self.spec.kind})
         self.forgotten = {*self.state.forgotten, *(source.state.forgotten if source else [])}
 
     @property

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle_train.progress import log
+from eagle_train.recipe.keys import nested
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
 from eagle_train.recipe.vllm import Vllm, release_of
@@ -14,6 +15,8 @@ from eagle_train.teacher.served.http import Server
 
 UNSET_IN_VERSION_1 = {"train.epochs": 3, "train.weight_decay": 0.0}
 """What these keys mean, when unset, to a run whose `start.json` is of version 1."""
+OF_ANY_KIND, OF_ONE_KIND = ("aux_layers", "draft_vocab_size", "rope"), ("unroll", "anchors")
+"""The `head` keys that a run passes on to one of another kind, and the `train` keys that it does not."""
 
 
 def _inherited(source: StoredRun) -> dict[str, Any]:
@@ -25,6 +28,26 @@ def _inherited(source: StoredRun) -> dict[str, Any]:
             k: v for k, v in recipe["train"].items() if UNSET_IN_VERSION_1.get(f"train.{k}") != v
         }
     return recipe | {"server": recipe["server"] | {"urls": []}, "eval": recipe["eval"] | {"samples": 0}}
+
+
+def _passed_on(source: StoredRun, recipe: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+    """Its `recipe`, less what would steer the head that the `head` keys in `asked` choose."""
+    head = dict(recipe["head"])
+    old = head.pop("kind", "eagle3")
+    if asked.get("kind", old) == old:
+        return recipe | {"head": head} if asked.get("init") else recipe
+    kept = {key: head[key] for key in OF_ANY_KIND if key in head}
+    if head.get("init"):
+        kept["aux_layers"] = source.store.fingerprint.get("head.aux_layers")
+    new = recipe | {"head": kept, "train": {k: v for k, v in recipe["train"].items() if k not in OF_ONE_KIND}}
+    before, after = (
+        Recipe(head=each["head"], train=each["train"]).flat("head", "train") for each in (recipe, new)
+    )
+    if dropped := [
+        key for key in before if before[key] != after[key] and key not in ("head.kind", "head.aux_layers")
+    ]:
+        log.info("%s is a run of another kind, so it does not pass on %s.", source.folder, ", ".join(dropped))
+    return new
 
 
 def _pinned(recipe: Recipe, source: StoredRun | None) -> Recipe:
@@ -44,6 +67,9 @@ def settings_of(
     base = _inherited(source) if source else {}
     if options.get("init"):
         base.pop("head", None)
+    elif source and recipe is None:
+        asked = nested(options.get("settings") or {}, "The arguments", once=False).get("head")
+        base = _passed_on(source, base, asked if isinstance(asked, dict) else {})
     if source and listed(traffic):
         base["traffic"] = base["traffic"] | {"limit": None}
     return _pinned(resolve(recipe, options, base), source)

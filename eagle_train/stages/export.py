@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle_train.drafts.folder import StoredHead, read_head
+from eagle_train.drafts.kinds import SIDE_FILES
 from eagle_train.errors import EagleTrainError
 from eagle_train.files import atomic, read_versioned, write_json
 from eagle_train.progress import waiting
@@ -25,9 +26,15 @@ def sha256(path: Path) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def digests_of(head: Path) -> dict[str, str | None]:
+    names = *HEAD_FILES, *(name for name in SIDE_FILES if (head / name).exists())
+    return {name: sha256(head / name) for name in names}
+
+
 def write_outcome(run: StoredRun, outcome: dict[str, Any], head: Path) -> None:
-    digests = {name: sha256(head / name) for name in HEAD_FILES}
-    write_json(run.folder / "outcome.json", {**outcome, "version": OUTCOME_VERSION, "sha256": digests})
+    write_json(
+        run.folder / "outcome.json", {**outcome, "version": OUTCOME_VERSION, "sha256": digests_of(head)}
+    )
 
 
 def trained_head(run: StoredRun, checkpoint: Checkpoint | None) -> StoredHead:

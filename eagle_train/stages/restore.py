@@ -19,6 +19,7 @@ from eagle_train.stages.export import (
     HEAD_FILES,
     OUTCOME_VERSION,
     WEIGHTS,
+    digests_of,
     sha256,
     trained_head,
     write_outcome,
@@ -39,7 +40,7 @@ def _outcome(run: StoredRun) -> dict[str, Any]:
 def is_intact(run: StoredRun) -> bool:
     """By the digests of the export. False for a run of a release that recorded none."""
     digests = _outcome(run).get("sha256")
-    return bool(digests) and digests == {name: sha256(run.folder / "head" / name) for name in HEAD_FILES}
+    return bool(digests) and digests == digests_of(run.folder / "head")
 
 
 def _rebuilt(run: StoredRun, outcome: dict[str, Any]) -> StoredHead | None:
@@ -94,9 +95,9 @@ def _originals(run: StoredRun, outcome: dict[str, Any], scratch: Path) -> dict[s
     if head := _rebuilt(run, outcome):
         head.write(scratch)
     # A later release may word the config otherwise. The one in `start/` is of the run's own.
-    copies = [scratch / WEIGHTS, scratch / CONFIG, run.folder / "start" / CONFIG]
+    copies = [*sorted(scratch.glob("*"), reverse=True), run.folder / "start" / CONFIG]
     if digests := outcome.get("sha256"):
-        return {path.name: path for path in copies if sha256(path) == digests[path.name]}
+        return {path.name: path for path in copies if sha256(path) == digests.get(path.name, "")}
     if head is None:
         return {}
     same = {path.name: path for path in copies if sha256(path) == sha256(run.folder / "head" / path.name)}

@@ -86,7 +86,7 @@ def _continued(run: Run, init: str, counts: Tensor) -> tuple[StoredHead, dict[st
     if head.config.spec != run.spec:
         head = head.changed(spec=run.spec)
         facts["validation_after_move"] = length = acceptance_length(run, head, "validation")
-        log.info("On the new rope and context, before training: %.3f.", length)
+        log.info("With the new settings, before training: %.3f.", length)
     if coverage < 1 and (
         coverage < vocabulary.ENOUGH_COVERAGE if settings.grow_vocab is None else settings.grow_vocab
     ):

@@ -4,7 +4,8 @@ import math
 from dataclasses import fields, replace
 
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.drafts.kinds import meta_head
+from eagle_train.drafts.interface import Output
+from eagle_train.drafts.kinds import kind_of, meta_head
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import Recipe, TrainSettings
 from eagle_train.records import Hyperparameters
@@ -91,4 +92,9 @@ def hyperparameters_for(recipe: Recipe, spec: HeadSpec, epoch_tokens: float) -> 
         hyper = _plain(recipe.train, spec, _batch(epoch_tokens / STEPS_AN_EPOCH))
     else:
         hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=recipe.store.max_gb is not None)
+    output = kind_of(spec).output(spec)
+    if output is Output.ALWAYS_BORROWED and recipe.train.freeze_output is False:
+        raise InputError("vLLM gives this head the target's output layer", "Leave train.freeze_output unset.")
+    if output is not Output.OWN and recipe.train.freeze_output is None:
+        hyper = replace(hyper, freeze_output=True)  # SGLang would ignore what it learned.
     return replace(hyper, sorted_steps=SORTED_STEPS)

@@ -39,6 +39,7 @@ TARGETS = {
     "kimi-k2.5-mla": ("Kimi-K2.5", 72),
     "kimi-k2.7-code": ("Kimi-K2.7-Code-NVFP4", 72),
     "kimi-k3": ("Kimi-K3", 192),
+    "kimi-k3-dspark": ("Kimi-K3", 192),
     "kimi-linear": ("Kimi-Linear", 23),
     "llama-3.1": ("Llama-3.1-8B-Instruct", 15),
     "qwen3": ("Qwen3-8B", 16),
@@ -125,7 +126,7 @@ def started(setup, tmp_path_factory):
             cases[f"{kind} {label}"] = {
                 "arguments": words[words.index("serve") + 1 :],
                 "config": target.config.get("text_config", target.config),
-                "head": vars(head.attention),
+                "head": vars(head.attention) | {"layers": head.num_hidden_layers},
                 "gpu_bytes": GPUS[gpu or hardware(name)[1]] * GIB,
                 "taken_bytes": (TARGETS[name][1] + ACTIVATIONS) * GIB + more,
             }

@@ -89,8 +89,10 @@ def cache_specs(config, head, args):
             layers[f"layers.{at}.indexer"] = specs.MLAAttentionSpec(
                 block_size=block, num_kv_heads=1, head_size=width, dtype=torch.uint8
             )
-    if speculation["method"] == "eagle3":
-        return layers | {f"layers.{len(kinds)}": attention(head, tp, block)}
+    if speculation["method"] != "extract_hidden_states":
+        return layers | {
+            f"layers.{len(kinds) + at}": attention(head, tp, block) for at in range(head["layers"])
+        }
     ids = speculation["draft_model_config"]["hf_config"]["eagle_aux_hidden_state_layer_ids"]
     states = specs.HiddenStateCacheSpec(
         block_size=block, num_kv_heads=len(ids), head_size=config["hidden_size"], dtype=HALF

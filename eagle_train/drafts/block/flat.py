@@ -21,6 +21,7 @@ CLASSES = {
 """By kind and `model_type`. Other names stand for other layers."""
 SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"
 CONFIDENCE = "enable_confidence_head", "confidence_head_with_markov"
+BONUS = "dspark_bonus_anchor"
 UNSAID_BLOCK = {"dflash": 16, "dspark": 7}
 """SGLang's, since vLLM sizes a block from k."""
 
@@ -59,8 +60,9 @@ def write_config(spec: BlockSpec) -> dict[str, Any]:
     config |= own | {key: getattr(spec, key) for key in ("sample_from_anchor", "markov_rank", *CONFIDENCE)}
     config["markov_head_type"] = "vanilla"
     if spec.latent:
-        config["num_target_layers"] = len(spec.aux_layers)
-    return config | ({"dflash_config": nested} if nested else {})
+        return config | {"num_target_layers": len(spec.aux_layers), "dflash_config": nested}
+    # vLLM 0.25 and 0.26 read the slots from this key, and size `fc` from this section.
+    return config | {BONUS: not spec.sample_from_anchor, "dflash_config": nested | own}
 
 
 def _is_latent(kind: str, config: Mapping[str, Any], where: str) -> bool:
@@ -91,7 +93,7 @@ def _latent_parts(config: Mapping[str, Any], where: str) -> dict[str, Any]:
         "MLA with a reduced vocabulary": config.get("draft_vocab_size") not in (None, tokens),
         "MLA with a sliding window": layers.SLIDING in str(config.get("layer_types")),
         "MLA with attention_bias": config.get("attention_bias"),
-        "MLA with dspark_bonus_anchor": config.get("dspark_bonus_anchor"),
+        f"MLA with {BONUS}": config.get(BONUS),
         "rope_interleave=false": config.get("rope_interleave") is False,
     }
     if other := next((name for name, used in lacked.items() if used), None):
@@ -123,7 +125,7 @@ def _switch(config: Mapping[str, Any], key: str, default: bool, where: str) -> b
 def _own_parts(kind: str, config: Mapping[str, Any], where: str) -> dict[str, Any]:
     if kind == "dspark":
         return {
-            "sample_from_anchor": _switch(config, "sample_from_anchor", True, where),
+            "sample_from_anchor": _switch(config, "sample_from_anchor", not config.get(BONUS), where),
             "markov_rank": positive(config, "markov_rank", where),
             **{key: _switch(config, key, False, where) for key in CONFIDENCE},
         }

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from eagle_train.drafts import clues
-from eagle_train.drafts.block import design, files, flat, speculators, start
+from eagle_train.drafts.block import design, engines, files, flat, speculators, start
 from eagle_train.drafts.block.head import BlockHead
 from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
 from eagle_train.drafts.interface import Kind, Layout, Output
-from eagle_train.recipe.model import HeadSettings
+from eagle_train.recipe.model import HeadSettings, Recipe
 from eagle_train.recipe.vllm import Vllm
-from eagle_train.records import Features, Hyperparameters
+from eagle_train.records import Features, Finding, Hyperparameters
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tensors import TargetTensors
@@ -64,15 +64,29 @@ class _Block(Kind[BlockSpec]):
     def write_weights(self, spec: BlockSpec, weights: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
         return files.to_file(spec, weights)
 
+    def vllm_features(self, spec: BlockSpec) -> dict[str, int]:
+        return engines.vllm_features(spec)
+
+    def serving_findings(
+        self, spec: BlockSpec, target: TargetSpec, recipe: Recipe, vllm: Vllm
+    ) -> list[Finding]:
+        return list(engines.serving_findings(spec, target, recipe, vllm))
+
+    def sglang_differences(self, spec: BlockSpec, target: TargetSpec) -> list[str]:
+        return engines.sglang_differences(spec)
+
+    def config_findings(
+        self, config: Mapping[str, Any], spec: BlockSpec, target: TargetSpec, vllm: Vllm
+    ) -> list[Finding]:
+        return list(engines.config_findings(config, spec, vllm))
+
 
 class DFlash(_Block):
     title, spec_class = "DFlash", DFlashSpec
+    side_files: Mapping[str, str] = {files.MASK_FILE: files.MASK}
 
     def with_files(self, spec: BlockSpec, repository: Repository) -> BlockSpec:
         return replace(spec, own_mask=repository.find(files.MASK_FILE) is not None)
-
-    def side_files(self, spec: BlockSpec) -> dict[str, str]:
-        return {files.MASK_FILE: files.MASK} if spec.own_mask else {}
 
     def read_side_file(self, spec: BlockSpec, path: Path) -> Tensor:
         return files.read_mask(spec, path)
@@ -86,3 +100,6 @@ class DSpark(_Block):
 
     def token_rows(self, spec: BlockSpec) -> list[str]:
         return ["markov_head.markov_w2.weight"]
+
+    def sglang_options(self, spec: BlockSpec, k: int) -> dict[str, Any]:
+        return {"--speculative-dspark-block-size": k}

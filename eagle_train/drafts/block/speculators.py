@@ -58,7 +58,7 @@ def causal_in_vllm(config: Mapping[str, Any], spec: BlockSpec) -> tuple[int, ...
 def write_config(spec: BlockSpec, target: str, architecture: str) -> dict[str, Any]:
     keys = flat.write_config(spec) | {key: getattr(spec, key) for key in SHARED_KEYS}
     outer = SHARED_KEYS + DSPARK_KEYS * (spec.kind == "dspark")
-    left_out = {*outer, "architectures", "dflash_config", "target_layer_ids", layers.AUX_KEY}
+    left_out = {*outer, "architectures", "dflash_config", "target_layer_ids", flat.BONUS, layers.AUX_KEY}
     config = {
         "architectures": [CLASSES[spec.kind]],
         "speculators_model_type": spec.kind,

@@ -22,6 +22,7 @@ LAST_ON_TRANSFORMERS_4 = 23
 
 class Eagle3(Kind[Eagle3Spec]):
     title, article, head = "EAGLE-3", "an", Eagle3Head
+    speculators_needs_embedding = True
 
     def design(
         self, settings: HeadSettings, target: TargetSpec, vllm: Vllm, old: Eagle3Spec | None
@@ -54,6 +55,9 @@ class Eagle3(Kind[Eagle3Spec]):
     ) -> dict[str, Any]:
         config = flat.write_config(spec, architecture)
         return config if layout == "flat" else speculators.from_flat(config, target, architecture)
+
+    def config_needs_target(self, spec: Eagle3Spec) -> bool:
+        return spec.aux_layers[0] > 2
 
     def read_weights(self, spec: Eagle3Spec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         weights = {
@@ -93,9 +97,14 @@ class Eagle3(Kind[Eagle3Spec]):
         }
         return [difference for difference, applies in cases.items() if applies]
 
-    def sglang_options(self, k: int) -> dict[str, Any]:
+    def sglang_options(self, spec: Eagle3Spec, k: int) -> dict[str, Any]:
         """One chain of k drafts, as in vLLM."""
-        return {"--speculative-num-steps": k, "--speculative-eagle-topk": 1}
+        return {
+            "--speculative-num-steps": k,
+            "--speculative-eagle-topk": 1,
+            # SGLang counts the earlier positions, and vLLM the current one too.
+            "--speculative-draft-window-size": spec.sliding_window and spec.sliding_window - 1,
+        }
 
     def config_findings(
         self, config: Mapping[str, Any], spec: Eagle3Spec, target: TargetSpec, vllm: Vllm
