@@ -63,9 +63,9 @@ class Regression:
         self.gram.addmm_(inputs.T, inputs)
         self.cross.addmm_(inputs.T, outputs.to(self.device).float())
 
-    def solve(self) -> Tensor:
-        """[inputs, outputs]. Call it once: it adds the ridge in place."""
-        # A few huge channels would raise the mean until the ridge flattened all the others.
-        energy = self.gram.diagonal()
-        energy += RIDGE * energy.mean().minimum(10 * energy[energy > 0].median())
+    def solve(self, groups: int = 1) -> Tensor:
+        """[inputs, outputs]. Call it once: it adds the ridge in place, to suit each group of inputs' own size."""
+        for energy in self.gram.diagonal().chunk(groups):
+            # A few huge channels would raise the mean until the ridge flattened all the others.
+            energy += RIDGE * energy.mean().minimum(10 * energy[energy > 0].median()) if energy.any() else 1
         return torch.linalg.solve(self.gram, self.cross)

@@ -27,6 +27,16 @@ DECAY_AN_EPOCH = 0.2
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
 STATE_LOSS_AN_EPOCH = 2.0
 """For each epoch past the fewest. It keeps a long run from overfitting, and holds a short one back."""
+ANCHORS = 0.5
+"""Of a block draft. A block has about four drafts, so each token is still a label twice in an epoch."""
+
+
+def _anchors(settings: TrainSettings, spec: HeadSpec) -> float:
+    if spec.drafts:
+        return settings.anchors or ANCHORS
+    if settings.anchors:
+        raise InputError(f"train.anchors does not apply to head.kind={spec.kind}", "Leave it unset.")
+    return 1.0
 
 
 def _batch(tokens: float) -> int:
@@ -42,7 +52,8 @@ def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparamet
 def _plain(settings: TrainSettings, spec: HeadSpec, batch: int) -> Hyperparameters:
     """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's."""
     rate = PLAIN_RATES[settings.optimizer] / spec.hidden_size**0.5
-    return _with_given(Hyperparameters(batch_tokens=batch, learning_rate=rate), settings)
+    hyper = Hyperparameters(batch_tokens=batch, learning_rate=rate, anchors=_anchors(settings, spec))
+    return _with_given(hyper, settings)
 
 
 def unrecorded_hyperparameters(
@@ -67,14 +78,17 @@ def _for_a_new_head(
         # Random steps add up as the square root of their number, so a longer run takes smaller ones.
         rate = max(rate, BOLD_RATE * (SHORT_RUN / max(SHORT_RUN, epochs * steps_an_epoch)) ** 0.5)
     rate /= spec.hidden_size**0.5
+    anchors = _anchors(settings, spec)
+    repeats = epochs * anchors  # How often a round from one position is trained.
     hyper = Hyperparameters(
         epochs=epochs,
+        anchors=anchors,
         batch_tokens=batch,
         learning_rate=rate,
         momentum=0.9,
         weight_decay=DECAY_AN_EPOCH / (rate * max(steps_an_epoch, SHORT_RUN / MOST_EPOCHS)),
-        noise=min(MOST_NOISE, NOISE_A_REPEAT * max(epochs - 1, 0)),
-        state_loss=STATE_LOSS_AN_EPOCH * max(min(epochs, MOST_EPOCHS) - FEWEST_EPOCHS, 0),
+        noise=min(MOST_NOISE, NOISE_A_REPEAT * max(repeats - 1, 0)),
+        state_loss=STATE_LOSS_AN_EPOCH * max(min(repeats, MOST_EPOCHS) - FEWEST_EPOCHS, 0),
         fitted_start=epochs > 0,
         freeze_output=True,
     )
