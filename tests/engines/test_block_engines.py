@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import eagle_train
+from eagle_train.drafts.block.flat import CONFIDENCE
 from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import OUTPUT
 from eagle_train.drafts.kinds import kind_of, meta_head
@@ -69,6 +70,7 @@ def folders(target, families, tmp_path_factory):
     root = tmp_path_factory.mktemp("blocks")
     made = {name: saved(root / name, target, name[:6], **changes) for name, changes in OURS.items()}
     made |= {name: edited(made[base], root / name, changes) for name, (base, changes) in EDITED.items()}
+    made["dflash from the anchor"] = saved(root / "anchor", target, "dflash", sample_from_anchor=True)
     made["k3"] = root / "k3"
     made["k3"].mkdir()
     plan = eagle_train.plan("kimi-k3-dspark", target=families / "targets/Kimi-K3")
@@ -136,6 +138,7 @@ def found(head, target, **settings):
         ("dflash causal", 23, "causal layers"),
         ("dflash two-way window", 25, "sliding window"),
         ("dflash mixed", 26, "mix of sliding and full"),
+        ("dflash from the anchor", 35, "sample_from_anchor"),
         ("dspark", 25, "DSpark"),
         ("dspark mla", 27, "DSpark with MLA"),
     ],
@@ -178,6 +181,31 @@ def test_early_releases_misread_a_dflash_without_our_key(folders, target, tmp_pa
     theirs = edited(folders["dflash"], tmp_path / "theirs", {"eagle_aux_hidden_state_layer_ids": ...})
     (line,) = found(theirs, target, **{"server.vllm_version": "0.21"})
     assert "the layers [1, 3, 4]" in line and not found(theirs, target, **{"server.vllm_version": "0.22"})
+
+
+def test_a_dspark_whose_keys_vllm_would_miss_is_read_as_trained_and_mended_by_export(
+    folders, target, tmp_path
+):
+    ours, keys = config_of(folders["dspark bonus"]), ("markov_rank", "sample_from_anchor", *CONFIDENCE)
+    nested = ours["dflash_config"] | {key: ours[key] for key in keys} | {"projector_type": "dspark"}
+    changes = dict.fromkeys((*keys, "dspark_bonus_anchor"), ...) | {"architectures": ["DSparkDraftModel"]}
+    theirs = edited(folders["dspark bonus"], tmp_path / "theirs", changes | {"dflash_config": nested})
+    rank, slot = found(theirs, target)
+    assert "markov_rank" in rank and "wrong slot" in slot
+    eagle_train.export(theirs, out=tmp_path / "ours")
+    assert config_of(tmp_path / "ours") == ours
+    assert not found(tmp_path / "ours", target) + found(
+        tmp_path / "ours", target, **{"server.vllm_version": "0.25"}
+    )
+
+
+def test_vllm_0_28_turns_a_dflash_like_an_mla_target(families):
+    def errors(version):
+        settings = {"head.kind": "dflash", "server.vllm_version": version}
+        plan = eagle_train.plan(target=families / "targets/Kimi-K2.5", settings=settings)
+        return [finding["code"] for finding in plan["findings"] if "interleaved" in finding["message"]]
+
+    assert [errors(f"0.{release}") for release in (27, 28, 29)] == [[], ["rope_mismatch"], []]
 
 
 @pytest.mark.parametrize(

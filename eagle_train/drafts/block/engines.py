@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle_train.drafts.block import layers, speculators
+from eagle_train.drafts.block import flat, layers, speculators
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.vllm import Vllm
@@ -11,9 +11,16 @@ from eagle_train.records import Finding
 from eagle_train.target.spec import TargetSpec
 
 RUNNER_VARIABLE = "VLLM_USE_V2_MODEL_RUNNER"
-ADDS_ONE, COPIES_ROPE, DFLASH_FROM_ANCHOR, ONE_RUNNER = 22, 28, 35, 34
-"""The first release to count `target_layer_ids` rightly; the only one to give a DFlash the target's rope layout;
-the first whose DFlash drafts from the anchor's slot; and the first without the V1 runner."""
+ADDS_ONE = 22
+"""The first release of vLLM to count `target_layer_ids` rightly."""
+READS_ANCHOR_KEY = 27
+"""The first to read a DSpark's `sample_from_anchor`, in place of `dspark_bonus_anchor`."""
+COPIES_ROPE = 28
+"""The only one to give a DFlash the layout of the target's rope."""
+ONE_RUNNER = 34
+"""The first without the V1 model runner."""
+DFLASH_FROM_ANCHOR = 35
+"""The first whose DFlash can draft from the anchor's slot."""
 EXPORT = "`eagle-train export` writes the keys that each engine reads."
 
 
@@ -86,6 +93,18 @@ def _in_speculators_layout(config: Mapping[str, Any], spec: BlockSpec) -> Iterat
         yield Finding("engine_support", "warning", message, "`export` writes the flat one.")
 
 
+def _unread_dspark_keys(config: Mapping[str, Any], spec: BlockSpec, vllm: Vllm) -> Iterator[Finding]:
+    if "markov_rank" not in config:
+        message = "vLLM looks for markov_rank at the top of config.json, and fails to start without it."
+        yield Finding("engine_support", "error", message, EXPORT)
+    read = (
+        config.get("sample_from_anchor", True) if vllm.since(READS_ANCHOR_KEY) else not config.get(flat.BONUS)
+    )
+    if read != spec.sample_from_anchor:
+        message = f"vLLM would serve this head with sample_from_anchor={read}, and so take each draft from the wrong slot."
+        yield Finding("engine_support", "error", message, EXPORT)
+
+
 def config_findings(config: Mapping[str, Any], spec: BlockSpec, vllm: Vllm) -> Iterator[Finding]:
     if speculators.is_speculators(config):
         yield from _in_speculators_layout(config, spec)
@@ -94,9 +113,8 @@ def config_findings(config: Mapping[str, Any], spec: BlockSpec, vllm: Vllm) -> I
         early = [layer - 1 for layer in spec.aux_layers]
         message = f"vLLM {vllm.version} would feed this head the layers {early}, each one too early."
         yield Finding("aux_layers", "error", message, EXPORT)
-    if spec.kind == "dspark" and not spec.sample_from_anchor and "sample_from_anchor" not in config:
-        message = "Only vLLM 0.25 and 0.26 read dspark_bonus_anchor. Others would take each draft from the wrong slot."
-        yield Finding("engine_support", "warning" if vllm.release in (25, 26) else "error", message, EXPORT)
+    if spec.kind == "dspark":
+        yield from _unread_dspark_keys(config, spec, vllm)
     in_sglang = layers.read_windows(
         {**config, "dflash_config": {"swa_window_size": spec.sliding_window}}, "The head"
     )

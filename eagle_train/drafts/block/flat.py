@@ -123,11 +123,13 @@ def _switch(config: Mapping[str, Any], key: str, default: bool, where: str) -> b
 
 
 def _own_parts(kind: str, config: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """SpecForge keeps DSpark's keys in DFlash's section."""
     if kind == "dspark":
+        keys = {**config["dflash_config"], **config}
         return {
-            "sample_from_anchor": _switch(config, "sample_from_anchor", not config.get(BONUS), where),
-            "markov_rank": positive(config, "markov_rank", where),
-            **{key: _switch(config, key, False, where) for key in CONFIDENCE},
+            "sample_from_anchor": _switch(keys, "sample_from_anchor", not config.get(BONUS), where),
+            "markov_rank": positive(keys, "markov_rank", where),
+            **{key: _switch(keys, key, False, where) for key in CONFIDENCE},
         }
     keys = {**config, **config["dflash_config"]}
     if other := next((key for key in ("markov_rank", "shift_label") if keys.get(key)), None):
