@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from eagle_train.drafts import clues
-from eagle_train.drafts.block import design, engines, files, flat, speculators, start
+from eagle_train.drafts.block import design, engines, files, flat, speculators, start, suspects
 from eagle_train.drafts.block.head import BlockHead
 from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
 from eagle_train.drafts.interface import Kind, Layout, Output
@@ -79,6 +79,9 @@ class _Block(Kind[BlockSpec]):
         self, config: Mapping[str, Any], spec: BlockSpec, target: TargetSpec, vllm: Vllm
     ) -> list[Finding]:
         return list(engines.config_findings(config, spec, vllm))
+
+    def suspects(self, spec: BlockSpec, target: TargetSpec) -> dict[str, dict[Any, BlockSpec]]:
+        return suspects.suspects(spec, target)
 
 
 class DFlash(_Block):
