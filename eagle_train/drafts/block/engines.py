@@ -46,7 +46,7 @@ def vllm_features(spec: BlockSpec) -> dict[str, int]:
 def serving_findings(spec: BlockSpec, target: TargetSpec, recipe: Recipe, vllm: Vllm) -> Iterator[Finding]:
     if (k := recipe.eval.k) > spec.drafts:
         message = f"k is {k}, and the head is trained for at most {spec.drafts} drafts. vLLM serves it without a word."
-        fix = f"Use --k {spec.drafts} or less, or train with a head.block_size of {k + spec.idle_slots}."
+        fix = f"Use -k {spec.drafts} or less, or train with a head.block_size of {k + spec.idle_slots}."
         yield Finding("engine_support", "warning", message, fix)
     on_v1 = recipe.server.env.get(RUNNER_VARIABLE) == "0" and (vllm.release or 0) < ONE_RUNNER
     if on_v1 and (spec.kind == "dspark" or _mixed(spec)):
