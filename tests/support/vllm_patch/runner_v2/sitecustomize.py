@@ -5,10 +5,25 @@ runs its kernels, rightly but slowly: such a server is not for timing.
 """
 
 import os
+from functools import cache
 from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "1"
 
 from triton.backends import backends
+from triton.runtime import interpreter
 
 backends["cpu"] = SimpleNamespace(driver=None)
+
+
+@cache
+def patch_once(function, patch=interpreter._patch_lang):
+    """The interpreter adapts Triton's language anew at every call, which takes most of its time."""
+    patch(function)
+    return interpreter._LangPatchScope()
+
+
+interpreter._patch_lang = patch_once
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+    sanitize_overflow=False
+)  # As on a GPU.
