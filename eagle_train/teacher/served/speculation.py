@@ -30,7 +30,7 @@ class Served:
     foreign_tokens: int
 
 
-def _steady_counters(server: Server) -> Counters:
+def steady_counters(server: Server) -> Counters:
     """The counters can trail the last reply by an engine step."""
     earlier = read_counters(server)
     for _ in range(10):
@@ -68,14 +68,14 @@ class Speculation:
 
     def serve(self, requests: Iterable[Request], count: int, take: Callable[[Sample | Skip], None]) -> Served:
         """`take` gets each of the `count` results."""
-        before, ours = _steady_counters(self.server), 0
+        before, ours = steady_counters(self.server), 0
         with track("Serving", count, "requests") as advance:
             for result in watch_faults(self.generate(requests), Sample):
                 if isinstance(result, Sample | Skip):
                     ours += len(result.reply) if isinstance(result, Sample) else 0
                     take(result)
                     advance(1)
-        counters = _steady_counters(self.server).since(before)
+        counters = steady_counters(self.server).since(before)
         # A reply's last round can run past its end, and each check of the chat template makes one token.
         slack = count * (len(counters.acceptance.accepted) + 1)
         return Served(counters.acceptance, max(counters.generated - ours - slack, 0))
