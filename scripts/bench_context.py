@@ -4,11 +4,14 @@ import argparse
 import json
 import resource
 import time
+from dataclasses import fields
 
 import torch
 
-from eagle_train.drafts.eagle3.head import Eagle3Head
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.block.spec import DFlashSpec, DSparkSpec
 from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.drafts.kinds import kind_of
 from eagle_train.drafts.packing import pack
 from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import Features, GroupedSpec, Hyperparameters
@@ -30,6 +33,20 @@ SPEC = Eagle3Spec(
     fc_norm=True,
     norm_output=True,
 )
+BLOCK = {field.name: getattr(SPEC, field.name) for field in fields(HeadSpec)}
+BLOCK |= {"attention": GroupedSpec(9, 64), "num_hidden_layers": 2, "mask_token_id": 0}
+SPECS = {
+    "eagle3": SPEC,
+    "dflash": DFlashSpec(**BLOCK, block_size=8, sample_from_anchor=False),
+    "dspark": DSparkSpec(
+        **BLOCK,
+        block_size=7,
+        sample_from_anchor=True,
+        markov_rank=256,
+        enable_confidence_head=True,
+        confidence_head_with_markov=True,
+    ),
+}
 
 
 def synthetic(tokens: int, teacher: torch.Tensor) -> Features:
@@ -42,6 +59,7 @@ def synthetic(tokens: int, teacher: torch.Tensor) -> Features:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=16_384, help=f"with a reply of {REPLY} among them")
+    parser.add_argument("--kind", choices=SPECS, default="eagle3")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if arguments.tokens <= REPLY:
@@ -49,8 +67,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     method, teacher = Hyperparameters(), 0.1 * torch.randn(SPEC.draft_vocab_size, SPEC.hidden_size)
-    head = Eagle3Head(
-        SPEC, torch.randn(SPEC.vocab_size, SPEC.hidden_size).bfloat16(), torch.arange(SPEC.draft_vocab_size)
+    spec = SPECS[arguments.kind]
+    head = kind_of(spec).head(
+        spec, torch.randn(SPEC.vocab_size, SPEC.hidden_size).bfloat16(), torch.arange(SPEC.draft_vocab_size)
     )
     objective = Objective(head, teacher, method)
     optimizer = HeadOptimizer(objective.trained(), objective.head.inner(), method, Partition())
@@ -63,6 +82,7 @@ def main() -> None:
     loss.backward()
     optimizer.step()
     result = {
+        "kind": arguments.kind,
         "tokens": arguments.tokens,
         "seconds": round(time.perf_counter() - started, 2),
         "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 3),

@@ -3,7 +3,7 @@
     python scripts/check_gpu.py
 
 It needs no network and no installation of eagle-train, as it makes its own target. It goes on after a failure, ends
-within ten minutes, and writes every result to one JSON file. On a CPU it runs the same commands, and a tiny head.
+within ten minutes, and writes every result to one JSON file. On a CPU it runs the same commands, and tiny heads.
 """
 
 import argparse
@@ -23,7 +23,9 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()
-HEADS = ["qwen3-8b", "kimi-k2.5", "kimi-k2.5-mla"]
+HEADS = ["qwen3-8b", "kimi-k2.5-mla", "qwen3-8b-dflash", "kimi-k3-dspark"]
+TINY_HEADS = ["tiny", "tiny-dspark"]
+RANKS = torch.cuda.device_count() or 2
 SHAPES = ["chat", "agent", "long"]
 PACKAGES = "torch", "triton", "transformers", "accelerate", "deepspeed", "typer"
 MOST_OF_THE_TIME = 0.4
@@ -111,12 +113,11 @@ def target(check: Check) -> dict:
 
 def distill(check: Check) -> dict:
     """Under ZeRO 2, on every GPU or on two CPU ranks."""
-    ranks = torch.cuda.device_count() or 2
     data = *check.target, "--traffic", check.folder / "chat.jsonl", "--max-tokens", 24, "--epochs", 3
     data += "--set=train.batch_tokens=200", "--set=train.eval_every=20"
     try:
         report = check.command(
-            "distill", *data, "--nproc", ranks, "--set=compute.zero_stage=2", "--out", check.head.parent
+            "distill", *data, "--nproc", RANKS, "--set=compute.zero_stage=2", "--out", check.head.parent
         )
     except AssertionError as error:
         log = check.head.with_name("ranks.log")
@@ -125,7 +126,7 @@ def distill(check: Check) -> dict:
     longest = json.loads((check.head / "config.json").read_text())["eagle_train"]
     assert report["runtime"]["status"] == "passed", report["runtime"]
     assert longest["trained_context"] > 8192 and losses[-1] < losses[0], (longest, losses)
-    return {"ranks": ranks, "acceptance_length": report["acceptance_length"], "steps": len(losses)}
+    return {"ranks": RANKS, "acceptance_length": report["acceptance_length"], "steps": len(losses)}
 
 
 def one_process(check: Check) -> dict:
@@ -147,8 +148,9 @@ def evaluate(check: Check) -> dict:
     return {"acceptance_length": result["acceptance_length"]}
 
 
-def verify(check: Check) -> dict:
-    result = check.command("verify", check.head, *check.target, "--traffic", check.folder / "chat.jsonl")
+def verify(check: Check, head: Path | None = None) -> dict:
+    traffic = "--traffic", check.folder / "chat.jsonl"
+    result = check.command("verify", head or check.head, *check.target, *traffic)
     assert result["ok"] and result["complete"] and result["runtime"]["status"] == "passed", result
     return {"tokens": result["runtime"]["tokens"]}
 
@@ -160,6 +162,15 @@ def generate(check: Check) -> dict:
     return {"acceptance_length": result["acceptance_length"]}
 
 
+def block_draft(check: Check, kind: str, *options: object) -> dict:
+    """On the states that `distill` stored. Its report scores the draft."""
+    source, out = ("--from", check.folder / "zero"), ("--out", check.folder / kind)
+    report = check.command("distill", *source, *out, f"--set=head.kind={kind}", "--epochs", 1, *options)
+    losses = check.losses(kind)
+    assert losses[-1] < losses[0], losses
+    return {"acceptance_length": report["acceptance_length"], "steps": len(losses)}
+
+
 COMMANDS = {
     "target": target,
     "distill": distill,
@@ -167,6 +178,9 @@ COMMANDS = {
     "eval": evaluate,
     "verify": verify,
     "generate": generate,
+    "dspark": lambda check: block_draft(check, "dspark", "--nproc", RANKS, "--set=compute.zero_stage=2"),
+    "verify dspark": lambda check: verify(check, check.folder / "dspark/head"),
+    "dflash": lambda check: block_draft(check, "dflash", "--nproc", 1, "--set=head.sliding_window=32"),
 }
 
 
@@ -181,7 +195,8 @@ def step(check: Check, head: str, shapes: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--heads", nargs="+", choices=[*HEADS, "tiny"], default=HEADS if GPU else ["tiny"])
+    heads = [*HEADS, "kimi-k2.5", *TINY_HEADS]
+    parser.add_argument("--heads", nargs="+", choices=heads, default=HEADS if GPU else TINY_HEADS)
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=SHAPES)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"), help="the JSON file")
     parser.add_argument("--seconds", type=float, default=570, help="the time limit")

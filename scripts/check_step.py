@@ -2,7 +2,7 @@
 
     python scripts/check_step.py kimi-k2.5 chat agent long
 
-It prints a line of JSON for each result, and exits with 1 if a test fails. The head `tiny` also runs on a CPU,
+It prints a line of JSON for each result, and exits with 1 if a test fails. The tiny heads also run on a CPU,
 where attention is the tiled kernel and nothing can be seen to wait for the device.
 """
 
@@ -14,11 +14,15 @@ import sys
 import time
 import traceback
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.block.head import BlockHead
+from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
 from eagle_train.drafts.eagle3.head import Eagle3Head
 from eagle_train.drafts.eagle3.spec import Eagle3Spec
 from eagle_train.drafts.packing import PackedBatch, pack
@@ -39,28 +43,56 @@ SHAPES = {"chat": [(44, 77)] * 52, "agent": [(3686, 410)] * 4, "long": [(32_256,
 """Each sample's prompt and reply lengths."""
 
 
-def sized(width: int, inner: int, heads: int, attention: GroupedSpec | LatentSpec, tokens: int) -> Eagle3Spec:
+EAGLE3 = partial(Eagle3Spec, fc_norm=True, norm_output=True)
+MIXED_DFLASH = partial(
+    DFlashSpec,
+    num_hidden_layers=5,
+    block_size=8,
+    mask_token_id=0,
+    sample_from_anchor=False,
+    sliding_window=128,
+    sliding_layers=(0, 1, 3),
+    causal_layers=(0, 1, 3),
+)
+DSPARK = partial(
+    DSparkSpec,
+    num_hidden_layers=5,
+    block_size=7,
+    mask_token_id=0,
+    sample_from_anchor=True,
+    markov_rank=256,
+    enable_confidence_head=True,
+    confidence_head_with_markov=True,
+)
+
+
+def sized(
+    width: int, inner: int, heads: int, attention: GroupedSpec | LatentSpec, tokens: int, kind=EAGLE3
+) -> HeadSpec:
     """The embedding is only looked up, so it has just the draft vocabulary's rows."""
-    sizes = width, inner, heads, attention, RopeSpec(1e6), 262_144, tokens, tokens, width, (2, 3, 4)
-    return Eagle3Spec(*sizes, fc_norm=True, norm_output=True)
+    return kind(width, inner, heads, attention, RopeSpec(1e6), 262_144, tokens, tokens, width, (2, 3, 4))
 
 
 HEADS = {
     "qwen3-8b": sized(4096, 12_288, 32, GroupedSpec(8, 128), 32_000),
     "kimi-k2.5": sized(7168, 18_432, 64, GroupedSpec(8, 128), 32_000),
     "kimi-k2.5-mla": sized(7168, 18_432, 64, LatentSpec(1536, 512, 128, 64, 128), 32_000),
+    "qwen3-8b-dflash": sized(4096, 12_288, 32, GroupedSpec(8, 128), 32_000, MIXED_DFLASH),
+    "kimi-k3-dspark": sized(7168, 14_336, 96, LatentSpec(1536, 512, 128, 64, 128), 32_000, DSPARK),
     "tiny": sized(32, 64, 2, GroupedSpec(1, 16), 96),
+    "tiny-dspark": sized(32, 64, 2, GroupedSpec(1, 16), 96, partial(DSPARK, num_hidden_layers=2)),
 }
 
 
-def build(spec: Eagle3Spec) -> Objective:
+def build(spec: HeadSpec) -> Objective:
     torch.manual_seed(0)
+    kind = BlockHead if isinstance(spec, BlockSpec) else Eagle3Head
     with DEVICE:
-        head = Eagle3Head(spec, torch.randn(spec.vocab_size, spec.hidden_size), torch.arange(spec.vocab_size))
+        head = kind(spec, torch.randn(spec.vocab_size, spec.hidden_size), torch.arange(spec.vocab_size))
     objective = Objective(head, 4 * head.lm_head.weight.detach(), METHOD).to(DEVICE, torch.bfloat16)
     objective.fuse()
     if not GPU:
-        arguments = DEVICE, torch.bfloat16, METHOD.unroll, spec.vocab_size
+        arguments = DEVICE, torch.bfloat16, head.loss_steps(METHOD), spec.vocab_size
         objective.row_loss = select.checked_loss(compiled_row_loss(), *arguments)
     return objective
 
@@ -185,8 +217,8 @@ def main() -> None:
     parser.add_argument("head", choices=HEADS)
     parser.add_argument("shapes", nargs="*", help=", ".join(SHAPES))
     arguments = parser.parse_args()
-    if not GPU and arguments.head != "tiny":
-        parser.error("torch sees no GPU. On a CPU, only the head tiny runs.")
+    if not GPU and not arguments.head.startswith("tiny"):
+        parser.error("torch sees no GPU. On a CPU, only the tiny heads run.")
     objective, head = build(HEADS[arguments.head]), {"head": arguments.head}
     passed = [attempt(head | {"test": test.__name__}, test, objective) for test in TESTS]
     passed += [

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
+import eagle_train
 from eagle_train.cli import app
 from tests.support import tiny
 from tests.support.heads import edited
@@ -18,7 +19,28 @@ ROOT = Path(__file__).parents[2]
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.1}
 
 
-def commands(folder, target, finished, url):
+def block_commands(folder, target, finished, head):
+    data = "--target", target, "--traffic", folder / "a.jsonl"
+    again = "--from", folder / "run", "--epochs", 1, "--out"
+    dflash, dspark = (f"--set=head.kind={kind}" for kind in ("dflash", "dspark"))
+    prompt = "generate", head, "--target", target, "--prompt", "bike", "--max-tokens", 8
+    return {
+        "dspark": ("distill", *again, folder / "dspark", dspark),
+        "dspark mla": ("train", *again, folder / "dspark-mla", dspark, "--set=head.attention=mla"),
+        "dspark continued": ("train", *again, folder / "dspark-continued", "--init", head),
+        "dflash": ("distill", *again, folder / "dflash", dflash, "--set=head.sliding_window=17"),
+        "dspark plan": ("plan", *data, dspark),
+        "dspark eval": ("eval", head, "--from", finished),
+        "dspark verify": ("verify", head, *data),
+        "dspark diagnose": ("diagnose", head, *data, "--max-tokens", 8, "--limit", 2),
+        "dspark generate": (*prompt, "--temperature", 1, "--rule", "probabilistic"),
+        "dspark tree": (*prompt, "--tree", 4),
+        "dspark export": ("export", head, "--out", folder / "dspark-export"),
+        "dspark push": ("push", folder / "dspark/head", "team/head", "--dry-run"),
+    }
+
+
+def commands(folder, target, finished, dspark, url):
     rows = [row | (SAMPLED if at % 2 else {}) for at, row in enumerate(tiny.conversations(14))]
     reply = {"role": "assistant", "content": "bike"}
     answered = [{"messages": [*row["messages"], reply]} for row in tiny.conversations(14)]
@@ -60,6 +82,7 @@ def commands(folder, target, finished, url):
         "recipes": ("recipes",),
         "forget": ("forget", folder / "continued", "c0-1"),
     }
+    cases |= block_commands(folder, target, finished, dspark)
     crowded = {"crowded": ("distill", *data, "--out", folder / "crowded"), "crowded eval": cases["eval"]}
     return {name: (0, case) for name, case in cases.items()} | {
         name: (1000, x) for name, x in crowded.items()
@@ -67,11 +90,19 @@ def commands(folder, target, finished, url):
 
 
 @pytest.fixture(scope="module")
-def outcomes(target, long_run, tmp_path_factory):
+def dspark(long_run, tmp_path_factory):
+    """A draft that is often right."""
+    folder = tmp_path_factory.mktemp("dspark")
+    eagle_train.train(from_run=long_run, out=folder, epochs=1, settings={"head.kind": "dspark"})
+    return folder / "head"
+
+
+@pytest.fixture(scope="module")
+def outcomes(target, long_run, dspark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     (folder / "states").mkdir()
     with serving(Mock(target, folder / "states")) as server:
-        cases = commands(folder, target, long_run, server.url)
+        cases = commands(folder, target, long_run, dspark, server.url)
         (folder / "commands.json").write_text(json.dumps(cases, default=str))
         command = (
             sys.executable,
@@ -100,7 +131,8 @@ def test_no_command_mixes_devices_downloads_or_falls_back(outcomes):
 
 
 def test_the_target_runs_and_is_lossless_there(outcomes):
-    assert [outcomes[name]["result"]["runtime"]["status"] for name in ("distill", "verify")] == ["passed"] * 2
+    for name in "distill", "verify", "dspark verify":
+        assert outcomes[name]["result"]["runtime"]["status"] == "passed", name
 
 
 @pytest.mark.parametrize("name", ["train", "mla", "distill", "eval", "eval anew", "diagnose"])
@@ -109,11 +141,24 @@ def test_it_uses_the_fused_attention(outcomes, name):
     assert outcomes[name]["counts"]["fused attention"] > 4
 
 
+def test_so_does_a_block_draft(outcomes):
+    """The start-up check makes six calls for training, and two for scoring."""
+    checks = {"dflash": 8, "dspark": 8, "dspark mla": 6, "dspark continued": 6}
+    for name, calls in (checks | {"dspark eval": 2, "dspark diagnose": 2}).items():
+        assert outcomes[name]["counts"]["fused attention"] > calls, name
+
+
 def test_scores_are_those_of_the_cpu_and_a_crowded_gpu_leaves_them_to_it(outcomes, long_run):
     expected = cli_json("eval", long_run / "head", "--from", long_run)
     assert outcomes["eval"]["result"]["rounds"] == pytest.approx(expected["rounds"], rel=0.02)
     crowded = outcomes["crowded eval"]
     assert crowded["result"]["rounds"] == expected["rounds"] and "scored on the CPU" in crowded["stderr"]
+
+
+def test_so_are_a_block_drafts(outcomes, long_run, dspark):
+    expected = cli_json("eval", dspark, "--from", long_run)
+    assert expected["acceptance_length"] > 1.2
+    assert outcomes["dspark eval"]["result"]["rounds"] == pytest.approx(expected["rounds"], rel=0.02)
 
 
 def test_a_gpu_that_another_program_fills_is_refused_before_any_request(outcomes):

@@ -23,6 +23,8 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
+from eagle_train.drafts.block import forward
+from eagle_train.drafts.block.head import BlockHead
 from eagle_train.drafts.eagle3.network import CONTEXT_CHUNK
 from eagle_train.ops import linear, loss
 from eagle_train.ops.visibility import KEY_TILE, QUERY_TILE
@@ -32,6 +34,7 @@ from eagle_train.training import noise, optimizer
 from eagle_train.training.backend import Backend
 from eagle_train.training.loader import load_batches
 from eagle_train.training.objective import Objective
+from tests.support.blocks import DFLASH, DSPARK, MIXED
 from tests.support.lengths import examples_of
 from tests.support.synthetic import LATENT, SPEC, output_layer, random_head, random_tokens, sample
 
@@ -89,6 +92,14 @@ def draw_cases(seed=0):
         # Every case has a batch just past the context's chunk, and one at most as long.
         longest = chance.sample((CONTEXT_CHUNK + 1, chance.choice((0, CONTEXT_CHUNK - 1))), 2)
         yield Case(stage, precision, zero, head, method, [_step(chance, rows) for rows in longest])
+    method = Hyperparameters(anchors=0.5, freeze_output=True, max_grad_norm=0.5, noise=0.2, state_loss=2.0)
+    for stage, precision, head in (
+        (1, "float32", {"spec": DFLASH, "own_mask": True} | MIXED),
+        (2, "float32", {"spec": DSPARK} | LATENT),
+        (2, "bfloat16", {"spec": DSPARK}),
+    ):
+        steps = [_step(chance, rows) for rows in (forward.CONTEXT_CHUNK + 1, forward.CONTEXT_CHUNK - 1)]
+        yield Case(stage, precision, USERS_KEYS[1], head | {"head_class": BlockHead}, method, steps)
 
 
 def _features(item):

@@ -39,12 +39,14 @@ def gpu_check(out, *arguments, status):
 def test_the_gpu_script_passes_on_a_cpu(tmp_path):
     outcome = gpu_check(tmp_path / "out.json", "--shapes", "chat", "--seconds", "1500", status=0)
     tests = [row.get("test") or row["shape"] for row in outcome["results"] if row["passed"]]
-    assert outcome["passed"] and {"distill", "eval", "verify", "generate", "chat"} < set(tests)
+    assert outcome["passed"] and {"distill", "eval", "verify", "generate", "dflash", "dspark", "chat"} < set(
+        tests
+    )
 
 
 def test_the_gpu_script_goes_on_after_a_failure_and_passes_nothing_that_did_not_run(tmp_path):
     outcome = gpu_check(tmp_path / "out.json", "--seconds", "0", status=1)
-    assert len(outcome["results"]) == 7 and not any(row["passed"] for row in [outcome, *outcome["results"]])
+    assert len(outcome["results"]) == 11 and not any(row["passed"] for row in [outcome, *outcome["results"]])
 
 
 def test_a_compiled_loss_is_used_only_if_it_matches(caplog):
