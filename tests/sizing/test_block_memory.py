@@ -64,6 +64,7 @@ CASES = {
     "qwen-few-anchors": (QWEN_DSPARK, replace(METHOD, anchors=0.25), 2000, [512] * 8),
     "dflash-continued": (QWEN_DFLASH, Hyperparameters(), 2000, [500] * 3),
     "dspark-continued": (QWEN_DSPARK, Hyperparameters(), 2000, [500]),
+    "k3-chat": (replace(K3_DSPARK, intermediate_size=14_336), replace(METHOD, anchors=0.5), 2000, [128] * 32),
     "k3-agent": (K3_DSPARK, METHOD, 96_000, [512] * 8),
     "k3-longest": (K3_DSPARK, METHOD, LONGEST[0], LONGEST[1:]),
 }

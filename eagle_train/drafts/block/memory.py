@@ -35,7 +35,7 @@ def _layer_bytes(
     entries = rows * (padded[1] + padded[2])
     return [
         kept + entries + rows * key_norm,
-        max(entries, 2 * slots * mlp, places * 4 * (queries + 2 * outputs)),
+        max(entries, 2 * slots * mlp, places * 4 * (own + outputs)),
     ]
 
 
