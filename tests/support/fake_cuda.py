@@ -272,6 +272,7 @@ def pretended():
                 is_available=lambda: True,
                 current_accelerator=lambda **_: torch.device("cuda"),
                 current_device_index=lambda: 0,
+                current_stream=lambda: SimpleNamespace(is_capturing=lambda: False),
             ),
             patch.object(Tensor, "record_stream", lambda x, stream: None),
             patch.object(threading.Thread, "run", run_on_the_device),
