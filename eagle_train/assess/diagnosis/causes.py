@@ -43,7 +43,7 @@ def _repair_finding(done: Experiment, evidence: Evidence) -> Finding:
 def _beyond_rewiring(evidence: Evidence, now: Trial, reference: Trial | None) -> Finding | None:
     trials = [(now, evidence.traffic), *([(reference, evidence.reference)] if reference else [])]
     for trial, samples in trials:
-        if learned := relearned_map(trial, samples):
+        if learned := relearned_map(trial, samples, bool(evidence.doubts)):
             message = (
                 f"{trial.first:.0%} of first drafts are right, and {learned:.0%} under a map learned from a few replies. "
                 "So d2t does not name the tokens that the output rows were trained for."

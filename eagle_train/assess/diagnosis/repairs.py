@@ -19,6 +19,8 @@ ALL_LAYERS_UP_TO = 1 << 15
 """Values a token. A wider target gives only the layers near the head's and near the engines' default."""
 SEARCH_SAMPLES, SEARCH_TOKENS = 8, 512
 """Short replies need more samples, or chance decides between layers that are nearly as good."""
+CHANCE = 0.01
+"""In the share of right first drafts. A layer on which a head hardly relies is not swapped for so little."""
 OTHER_THETAS = 1e4, 1e6
 SMALLEST_GAIN, SMALLEST_WHILE_POOR = 0.03, 0.15
 """A head that stays poor gains a little from any change that suits its errors."""
@@ -66,7 +68,8 @@ def _search_layers(
 
     best = best_of(_near(wiring.spec.aux_layers, target))
     for slot in reversed(range(len(best))):
-        best = best_of([tuple(sorted((*best[:slot], layer, *best[slot + 1 :]))) for layer in bench.layers])
+        found = best_of([tuple(sorted((*best[:slot], layer, *best[slot + 1 :]))) for layer in bench.layers])
+        best = found if tried[found] > tried[best] + CHANCE else best
     return best
 
 

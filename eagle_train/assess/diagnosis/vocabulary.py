@@ -45,17 +45,15 @@ def _table_accuracy(replies: Pairs) -> float:
     return right / max(sum(map(len, replies)), 1)
 
 
-def relearned_map(trial: Trial, samples: Sequence[Features]) -> float | None:
+def relearned_map(trial: Trial, samples: Sequence[Features], other_target: bool) -> float | None:
     """The first-draft accuracy under a map learned from these replies, if that shows the head's own to be wrong.
 
-    Even a head for another target chooses its row by the last token, so the rows must tell more than that token.
+    Even a head for another target chooses its row by the last token, as a Markov head is made to. So the rows
+    must tell nearly as much as that token, and clearly more if there are signs of an `other_target`.
     """
     replies = {sample.key: sample.tokens[sample.prompt_length :].tolist() for sample in samples}
     by_row = [list(zip(s.first_drafts, replies[s.key][1:], strict=True)) for s in trial.scores]
     by_token = [list(zip(replies[s.key], replies[s.key][1:], strict=False)) for s in trial.scores]
-    learned = _table_accuracy(by_row)
-    return (
-        learned
-        if learned > max(WORKING, trial.first + CLEARLY_MORE, 0.8 * _table_accuracy(by_token))
-        else None
-    )
+    learned, from_token = _table_accuracy(by_row), _table_accuracy(by_token)
+    enough = from_token + CLEARLY_MORE if other_target else 0.8 * from_token
+    return learned if learned > max(WORKING, trial.first + CLEARLY_MORE, enough) else None
