@@ -67,7 +67,7 @@ def from_server(server: Server, job: Job) -> list[int]:
 
 def without_drafts(model: TargetModel, job: Job) -> list[int]:
     sequence, reply = CachedSequence(model), []
-    while len(reply) < job.max_tokens and model.spec.stop_ids.isdisjoint(reply[-1:]):
+    while len(reply) < job.max_tokens and not (reply and reply[-1] in model.spec.stop_ids):
         reply.append(int(sequence.feed(reply[-1:] or job.prompt).logits[-1].argmax()))
     return reply
 
