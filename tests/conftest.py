@@ -1,5 +1,6 @@
 import logging
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,17 @@ def long_run(tmp_path_factory, target):
     settings = {"head.draft_vocab_size": 200, "train.eval_every": 1000, "train.batch_tokens": 256}
     eagle_train.distill(target=target, traffic=traffic, out=folder / "run", max_tokens=40, settings=settings)
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def run_of(tmp_path_factory, long_run):
+    """`long_run`, or a run of another kind on its states. Each is made when it is first asked for."""
+    import eagle_train
+
+    @cache
+    def made(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        eagle_train.distill(from_run=long_run, out=folder, epochs=3, settings={"head.kind": kind})
+        return folder
+
+    return lambda kind: long_run if kind == "eagle3" else made(kind)

@@ -8,12 +8,19 @@ from eagle_train.target.tensors import read_tensors
 from tests.support.runs import replies_of
 
 
+@pytest.fixture(scope="module", params=["eagle3", "dflash", "dspark"])
+def trained(run_of, request):
+    return run_of(request.param) / "head"
+
+
 @pytest.fixture(scope="module")
-def loaded(target, long_run):
+def loaded(target, trained):
     tensors = read_tensors(read_target(target))
-    head = read_head(long_run / "head", tensors).build(tensors)
+    head = read_head(trained, tensors).build(tensors)
     # The random target is unsure of every token, and the head learns that. A real head is far surer.
-    head.lm_head.weight.data *= 8
+    for name, weight in head.named_parameters():
+        if name in ("lm_head.weight", "markov_head.markov_w2.weight"):
+            weight.data *= 8
     return TargetModel(tensors.spec, TargetSettings(), head.spec.aux_layers), head
 
 

@@ -47,6 +47,7 @@ def test_sampled_output_follows_the_targets_distribution(loaded, prompts, expect
 
 
 @pytest.mark.parametrize("how", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("trained", ["eagle3"], indirect=True)
 def test_it_does_not_once_any_possible_draft_is_accepted(loaded, prompts, expected, how, monkeypatch):
     """The broken rule gives only replies that the target could give, so only their frequencies betray it."""
 

@@ -28,16 +28,13 @@ def replies(loaded, prompts, how, ends=lambda reply: reply[-1] in tiny.STOP_IDS,
 
 
 @pytest.mark.parametrize("k", [1, 3, 6])
-def test_greedy_tokens_are_the_targets_and_rounds_are_evals(target, long_run, tmp_path, k):
+def test_greedy_tokens_are_the_targets_and_rounds_are_evals(target, trained, tmp_path, k):
     rows = [{"messages": [{"role": "user", "content": f"{word} now"}]} for word in tiny.WORDS[:8]]
     options = {"target": target, "max_tokens": 40, "k": k}
     predicted = eagle_train.evaluate(
-        long_run / "head", traffic=tiny.write_traffic(tmp_path / "t.jsonl", rows), **options
+        trained, traffic=tiny.write_traffic(tmp_path / "t.jsonl", rows), **options
     )
-    made = [
-        eagle_train.generate(long_run / "head", prompt=row["messages"][0]["content"], **options)
-        for row in rows
-    ]
+    made = [eagle_train.generate(trained, prompt=row["messages"][0]["content"], **options) for row in rows]
 
     model, tokenizer = tiny.load(target), tiny.transformers.AutoTokenizer.from_pretrained(target)
     for row, result in zip(rows, made, strict=True):
