@@ -1,5 +1,6 @@
 """Decide what a block draft will be, from the recipe, the target and any draft to continue."""
 
+import math
 from dataclasses import replace
 from typing import TypeVar
 
@@ -16,13 +17,15 @@ DRAFTS, MARKOV_RANK = 7, 256
 FEW_LAYERS, LAYERS, WIDE = 2, 5, 2048
 """A wide target's draft has as many layers as the published ones. Five would cost a narrow target too much."""
 VALUE_WIDTH = 1024
-"""The target's states reach a block only through its values, so these are at least this wide, heads permitting."""
+"""The target's states reach a block only through its values, so these are widened to about this."""
 OF_EAGLE3 = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 
 
 def _with_wide_values(shape: GroupedSpec, heads: int) -> GroupedSpec:
-    counts = (count for count in range(shape.num_key_value_heads, heads) if heads % count == 0)
-    count = next((count for count in counts if count * shape.head_dim >= VALUE_WIDTH), heads)
+    """The target's count doubled, or one for each query head. Others may not divide among the target's GPUs."""
+    doubled = (shape.num_key_value_heads << times for times in range(heads.bit_length()))
+    counts = [*(count for count in doubled if heads % count == 0), heads]
+    count = min(counts, key=lambda count: abs(math.log(count * shape.head_dim / VALUE_WIDTH)))
     return replace(shape, num_key_value_heads=count)
 
 
