@@ -3,17 +3,20 @@
 import json
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import eagle_train
+from eagle_train.assess.diagnosis.trial import Wiring
+from eagle_train.assess.diagnosis.vocabulary import relearned_map
 from eagle_train.assess.scorer import ks_to_compare
 from eagle_train.target.model import TargetModel
 from tests.support import tiny
 from tests.support.blocks import DFLASH, DSPARK
 from tests.support.heads import edited
 from tests.support.runs import cli_json
-from tests.support.synthetic import SPEC
+from tests.support.synthetic import SPEC, sample
 
 KINDS = pytest.mark.parametrize("kind", ["dflash", "dspark"])
 
@@ -123,3 +126,18 @@ def test_layer_ids_that_are_off_by_one_are_found_and_the_fix_runs(run_of, diagno
 def test_another_targets_draft_is_to_be_replaced_by_one_of_its_kind(run_of, diagnose, tmp_path):
     (finding,) = diagnose(run_of("dspark") / "head", target=tiny.save_llama(tmp_path, seed=5))["findings"]
     assert finding["code"] == "wrong_target" and "--set=head.kind=dspark" in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "whole", "period", "blamed"),
+    [(DSPARK, False, 3, False), (DSPARK, False, 6, True), (DSPARK, True, 6, False), (SPEC, False, 3, True)],
+    ids=["only-the-last-token", "more-than-it", "no-map", "no-markov-head"],
+)
+def test_a_map_is_blamed_only_for_rows_that_tell_more_than_an_untrained_heads(spec, whole, period, blamed):
+    """No draft is right, and each tells the next token. With a period of 3, so does the last token."""
+    spec = replace(spec, draft_vocab_size=spec.vocab_size - (not whole))
+    reply = [1, 2, 3, 1, 3, 2][:period] * 5
+    samples = [replace(sample([9, *reply], 1), key=key) for key in "ab"]
+    scores = [SimpleNamespace(key=key, first_drafts=[token + 3 for token in reply[1:]]) for key in "ab"]
+    trial = SimpleNamespace(wiring=Wiring(spec), scores=scores, first=0.0)
+    assert relearned_map(trial, samples, False) == (1.0 if blamed else None)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eagle_train.acceptance import Acceptance, play_rounds
 from eagle_train.assess.diagnosis.trial import Trial
+from eagle_train.drafts.kinds import kind_of
 from eagle_train.records import Features
 
 WORKING, CLEARLY_MORE = 0.3, 0.12
@@ -48,12 +49,17 @@ def _table_accuracy(replies: Pairs) -> float:
 def relearned_map(trial: Trial, samples: Sequence[Features], other_target: bool) -> float | None:
     """The first-draft accuracy under a map learned from these replies, if that shows the head's own to be wrong.
 
-    Even a head for another target chooses its row by the last token, as a Markov head is made to. So the rows
-    must tell nearly as much as that token, and clearly more if there are signs of an `other_target`.
+    Even a head for another target chooses its row by the last token, so the rows must tell nearly as much as that
+    token. They must tell clearly more if there are signs of an `other_target`, or if the head has a Markov head:
+    such a one follows the last token even before any training. A whole vocabulary has no map.
     """
+    spec = trial.wiring.spec
+    if spec.draft_vocab_size == spec.vocab_size:
+        return None
     replies = {sample.key: sample.tokens[sample.prompt_length :].tolist() for sample in samples}
     by_row = [list(zip(s.first_drafts, replies[s.key][1:], strict=True)) for s in trial.scores]
     by_token = [list(zip(replies[s.key], replies[s.key][1:], strict=False)) for s in trial.scores]
     learned, from_token = _table_accuracy(by_row), _table_accuracy(by_token)
-    enough = from_token + CLEARLY_MORE if other_target else 0.8 * from_token
+    follows_token = other_target or kind_of(spec).token_rows(spec)
+    enough = from_token + CLEARLY_MORE if follows_token else 0.8 * from_token
     return learned if learned > max(WORKING, trial.first + CLEARLY_MORE, enough) else None
