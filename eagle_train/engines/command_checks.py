@@ -87,7 +87,7 @@ def _serving(recipe: Recipe, target: TargetSpec, head: HeadSpec | None, vllm: Vl
         findings.append(Finding("engine_support", "error" if known else "warning", message, fix))
     if head and _pages_clash(head, target, sizes.tensor):
         message = f"With {_shown(sizes)}, vLLM cannot fit a Llama-style head into this target's cache, and does not start."
-        fix = "Use head.attention=mla, or a larger --tensor-parallel-size in server.args."
+        fix = "Use head.attention=mla, which DFlash lacks, or a larger --tensor-parallel-size in server.args."
         findings.append(Finding("engine_support", "error", message, fix))
     return findings + (kind_of(head).serving_findings(head, target, recipe, vllm) if head else [])
 

@@ -89,7 +89,9 @@ def test_a_wrong_mask_token_is_found(run_of, diagnose, tmp_path):
     broken = edited(run / "head", tmp_path / "head", {"dflash_config": nested | {"mask_token_id": 100}})
     (finding,) = diagnose(broken)["findings"]
     assert (finding["code"], finding["severity"]) == ("config_key", "error")
-    assert finding["fix"] == f"Set mask_token_id to {nested['mask_token_id']} in the head's config.json."
+    assert finding["fix"].startswith(
+        f"Set mask_token_id to {nested['mask_token_id']} in the head's config.json"
+    )
 
 
 def test_the_trial_of_other_slots_scores_the_head_that_such_a_config_gives(run_of, diagnose, tmp_path):

@@ -32,7 +32,7 @@ def _repair_finding(done: Experiment, evidence: Evidence) -> Finding:
         )
     setting = json.dumps(value, separators=(",", ":"))
     if done.kind not in ("rope", "aux_layers"):
-        fix = f"Set {done.kind} to {setting} in the head's config.json."
+        fix = f"Set {done.kind} to {setting} in the head's config.json, in the flat layout that `export` writes."
         return Finding("config_key", "error", f"With {setting} as its {done.kind}, {gain}", fix)
     fix = f"Write the head again with that: {evidence.retrain} --epochs 0 --set 'head.{done.kind}={setting}'"
     if done.kind == "rope":

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import TypeVar
 
-from eagle_train.drafts.block.spec import SHORTEST_WINDOW, BlockSpec, DSparkSpec
+from eagle_train.drafts.block.spec import BlockSpec, DSparkSpec
 from eagle_train.drafts.design import continued, new_fields, refuse_keys, with_rope
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import HeadSettings
@@ -17,7 +17,8 @@ DRAFTS, MARKOV_RANK = 7, 256
 FEW_LAYERS, LAYERS, WIDE = 2, 5, 2048
 """A wide target's draft has as many layers as the published ones. Five would cost a narrow target too much."""
 VALUE_WIDTH = 1024
-"""The target's states reach a block only through its values, so these are widened to about this."""
+"""The target's states reach a block only through its values, so a narrow target's are widened to about this. A wide
+target's stay as they are, as in the published drafts: in five layers, more would take much of the engine's cache."""
 OF_EAGLE3 = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 
 
@@ -32,7 +33,8 @@ def _with_wide_values(shape: GroupedSpec, heads: int) -> GroupedSpec:
 def _new(kind: type[Spec], settings: HeadSettings, target: TargetSpec) -> Spec:
     dspark, fields = issubclass(kind, DSparkSpec), new_fields(settings, target)
     if isinstance(fields["attention"], GroupedSpec):
-        fields["attention"] = _with_wide_values(fields["attention"], fields["num_attention_heads"])
+        if target.hidden_size < WIDE:
+            fields["attention"] = _with_wide_values(fields["attention"], fields["num_attention_heads"])
     elif not dspark:
         raise InputError("No engine has a DFlash with MLA", "Use head.attention=llama, or head.kind=dspark.")
     elif fields["attention"].q_lora_rank is None:  # The engine's MLA draft needs one.
@@ -63,10 +65,12 @@ def _with_window(spec: Spec) -> Spec:
 def design(kind: type[Spec], settings: HeadSettings, target: TargetSpec, old: Spec | None) -> Spec:
     """A draft that is continued may get another block size."""
     refuse_keys(settings, OF_EAGLE3 + ("markov_rank",) * (not issubclass(kind, DSparkSpec)), kind.kind)
-    if (settings.sliding_window or SHORTEST_WINDOW) < SHORTEST_WINDOW:
-        fix = f"Set head.sliding_window to {SHORTEST_WINDOW} or more."
-        raise InputError("A block's last slot would see nothing of the context", fix)
     if old is None:
-        return _with_window(_new(kind, settings, target))
-    spec = continued(old, settings, target, {"markov_rank": old.markov_rank})
-    return _with_window(replace(spec, block_size=settings.block_size or old.block_size))
+        spec = _new(kind, settings, target)
+    else:
+        spec = continued(old, settings, target, {"markov_rank": old.markov_rank})
+        spec = replace(spec, block_size=settings.block_size or old.block_size)
+    if spec.sliding_window and spec.sliding_window < spec.shortest_window:
+        fix = f"Set head.sliding_window to {spec.shortest_window} or more."
+        raise InputError("A block's last slot would see nothing of the context", fix)
+    return _with_window(spec)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from eagle_train.drafts.block import layers
-from eagle_train.drafts.block.spec import SHORTEST_WINDOW, BlockSpec, DFlashSpec, DSparkSpec
+from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
 from eagle_train.drafts.block.unsupported import NEW_HEAD, refusal, refuse_other_arithmetic, section
 from eagle_train.errors import InputError
 from eagle_train.ops.rope import read_rope
@@ -169,7 +169,7 @@ def read_config(spec_class: type[BlockSpec], config: Mapping[str, Any], where: s
     )
     if not spec.drafts:
         raise InputError(f"{where}: a block_size of 1 gives no draft", "Correct config.json.")
-    if spec.sliding_window and spec.sliding_window < max(SHORTEST_WINDOW, spec.block_size + 1):
+    if spec.sliding_window and spec.sliding_window < spec.shortest_window:
         raise refusal(f"a sliding_window of only {spec.sliding_window}", where)
     if latent and spec.hidden_size != spec.target_hidden_size:
         raise refusal("MLA at another width than the target's", where)

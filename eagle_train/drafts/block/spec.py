@@ -39,6 +39,10 @@ class BlockSpec(HeadSpec):
         """The largest k that it is trained for."""
         return self.block_size - self.idle_slots
 
+    @property
+    def shortest_window(self) -> int:
+        return max(SHORTEST_WINDOW, self.block_size + 1)
+
     def window_of(self, layer: int) -> int | None:
         return self.sliding_window if layer in self.sliding_layers else None
 
