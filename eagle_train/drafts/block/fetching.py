@@ -20,7 +20,8 @@ GAIN = 2.5
 STRENGTH = 6.0
 """Of the part of rank one. The random part, which stays so that there is something to learn from, has about 0.6."""
 FETCHED = 0.5
-"""The size at which the row enters the residual stream."""
+"""The size at which the row enters the residual stream. A tied embedding then still makes the anchor's slot repeat its
+token at first. Six times as much mends that, but did no better after an epoch."""
 MASKS = 8
 """In the regressions, the mask token has one row for so many anchors."""
 SLOTS, DISTANCES, STEPS = 4, 512, 200
