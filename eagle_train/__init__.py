@@ -1,4 +1,4 @@
-"""Train an EAGLE-3 draft head on your own LLM traffic.
+"""Train an EAGLE-3, DFlash or DSpark draft head on your own LLM traffic.
 
 The names in `__all__` are the public interface: one function for each command, and two errors. Submodules
 are internal, and may change in any release.

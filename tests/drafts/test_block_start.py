@@ -82,5 +82,9 @@ def test_the_markov_head_starts_with_what_the_last_token_says(attention, rank):
     assert first_drafts_right(spec, by_anchor=True) > 0.95
 
 
+def test_a_dflash_starts_with_what_the_anchor_says():
+    assert first_drafts_right(replace(DFLASH, **SIZES), by_anchor=True) > 0.95
+
+
 def test_without_final_states_nothing_is_known_at_first():
     assert first_drafts_right(replace(DSPARK, **SIZES), final=False) < 0.2

@@ -1,7 +1,8 @@
 """The weights from which a new block draft starts.
 
 The fitted start is a linear predictor of the next token. The context is a regression on the target's next final state,
-the first layer's attention fetches the newest row of it, and the Markov head adds what the token before says.
+the first layer's attention fetches the newest row of it, and what the token before says is added by the Markov head,
+or in a DFlash by other heads of that attention.
 """
 
 from collections.abc import Iterable
@@ -20,6 +21,11 @@ from eagle_train.target.tensors import TargetTensors
 MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 MARKOV_BALANCE = 3.0
 """Its output rows are this many times the target's, and its input rows as much smaller, so that one rate suits both."""
+ANCHOR_SHARE = 0.3
+"""Where there is no regression, the size of a fetched anchor beside the newest row."""
+STEADIER = 8.0
+"""A norm follows `fc`, so its size only sets how far a step moves it. It has a random matrix's size, or so many times
+that where all drafts come from masks: they start with the same prediction, and their first steps would undo the fit."""
 KEPT_ROWS = 4
 """One row in so many is kept, to measure what the regression gives."""
 TOKENS_AT_ONCE = 8192
@@ -50,29 +56,31 @@ def _fitted(
     weights: dict[str, Tensor], spec: BlockSpec, target: TargetTensors, samples: Iterable[Features]
 ) -> dict[str, Tensor]:
     """Where no sample has final states, `fc` and the Markov head stay as they are."""
-    groups = len(spec.aux_layers) + bool(spec.markov_rank)
+    groups = len(spec.aux_layers) + 1
     regression, kept = Regression(groups * spec.hidden_size, spec.hidden_size), []
     for sample in samples:
         anchors = _normed(target.embedding[sample.tokens[sample.prompt_length : -1]], spec)
         rows = torch.cat([live_states(sample).float(), anchors], 1)
         kept.append(rows[::KEPT_ROWS].bfloat16())
         if sample.final is not None:
-            regression.add(rows[:, : len(regression.gram)], sample.final[1:])
+            regression.add(rows, sample.final[1:])
     weights = silenced(weights)
     aux, anchors = torch.cat(kept).to(regression.device).float().tensor_split([spec.aux_width], 1)
     context = aux @ weights["fc.weight"].to(aux).T
+    to_state = ANCHOR_SHARE * torch.eye(spec.hidden_size)
     if not regression.empty:
         of_aux, of_anchor = regression.solve(groups).tensor_split([spec.aux_width])
-        fc = of_aux * undoing(weights["norm.weight"]).to(aux)
-        # A norm follows it, so its size is free. At a random matrix's, a step changes it as much as the others.
-        size, context = context.norm(), aux @ fc
+        undo = undoing(weights["norm.weight"]).to(aux)
+        fc = of_aux * undo
+        size, context = context.norm() * (STEADIER if spec.idle_slots else 1), aux @ fc
         weights["fc.weight"] = (fc * size / context.norm()).T.bfloat16().cpu().contiguous()
+        to_state = of_anchor * undo / context.square().mean().sqrt()
         if spec.markov_rank:
             _markov(weights, spec, target, anchors, of_anchor)
     if spec.latent:
         return weights
     mask = _normed(target.embedding[[spec.mask_token_id]], spec).to(aux)
-    return fetching_newest_row(weights, spec, _normed(context, spec), anchors, mask)
+    return fetching_newest_row(weights, spec, _normed(context, spec), anchors, mask, to_state)
 
 
 def new_weights(
