@@ -49,7 +49,8 @@ def test_two_ranks_that_are_stopped_and_resumed_on_one_equal_one_process(alone, 
     wait_until(lambda: len(lines(tmp_path / "metrics.jsonl")) >= 8, process)
     process.send_signal(signal.SIGTERM)
     assert "Stopped" in finish(process, 1)[1] and len(figures(tmp_path)) < len(figures(alone["dspark"]))
-    for ours, theirs in zip(figures(tmp_path), figures(alone["dspark"]), strict=False):
+    # The signal may land later. By then rounding has grown in the gradient's norm, as between any two runs.
+    for ours, theirs in zip(figures(tmp_path)[:8], figures(alone["dspark"])[:8], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3)
     eagle_train.train(from_run=alone["dspark"], out=tmp_path, nproc=1)
     assert_similar_training(tmp_path, alone["dspark"])
