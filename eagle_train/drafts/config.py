@@ -8,6 +8,7 @@ from eagle_train.drafts import vocabulary
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.interface import Layout
 from eagle_train.drafts.kinds import KINDS, kind_in, kind_of
+from eagle_train.drafts.layouts import is_speculators
 from eagle_train.errors import HeadError, InputError
 from eagle_train.files import check_version
 from eagle_train.progress import log
@@ -57,7 +58,7 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
     notes = config.get("eagle_train") or {"version": HEAD_VERSION}
     check_version(repository.require("config.json"), notes.get("version"), HEAD_VERSION)
     name, architecture = notes.get("target", ""), notes.get("target_architecture", "")
-    if "speculators_model_type" in config:
+    if is_speculators(config):
         verifier = (config.get("speculators_config") or {}).get("verifier") or {}
         name, architecture = verifier.get("name_or_path") or "", (verifier.get("architectures") or [""])[0]
     spec = kind.with_files(kind.read_config(config, target, where), repository)

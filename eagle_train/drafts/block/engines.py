@@ -5,6 +5,7 @@ from typing import Any
 
 from eagle_train.drafts.block import flat, layers, speculators
 from eagle_train.drafts.block.spec import BlockSpec
+from eagle_train.drafts.layouts import is_speculators
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Finding
@@ -106,7 +107,7 @@ def _unread_dspark_keys(config: Mapping[str, Any], spec: BlockSpec, vllm: Vllm) 
 
 
 def config_findings(config: Mapping[str, Any], spec: BlockSpec, vllm: Vllm) -> Iterator[Finding]:
-    if speculators.is_speculators(config):
+    if is_speculators(config):
         yield from _in_speculators_layout(config, spec)
         return
     if not vllm.since(ADDS_ONE) and not config.get(layers.AUX_KEY):

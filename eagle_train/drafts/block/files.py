@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from eagle_train.drafts.block.spec import BlockSpec
+from eagle_train.drafts.layouts import plainly_named
 from eagle_train.errors import HeadError
 
 MASK, MASK_FILE = "mask_embedding", "mask_embedding.pt"
@@ -21,7 +22,7 @@ def from_file(spec: BlockSpec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Without those that vLLM skips."""
     skipped = ("confidence_head.",) * (not spec.enable_confidence_head)
     skipped += ("embed_tokens.", "lm_head.") * spec.latent
-    named = {name.removeprefix("model.").replace("midlayer.", "layers.0."): x for name, x in tensors.items()}
+    named = plainly_named(tensors)
     return {OURS.get(name, name): x for name, x in named.items() if not name.startswith(skipped)}
 
 

@@ -1,12 +1,12 @@
 """The flat `config.json`: z-lab's for DFlash, DeepSpec's for DSpark, and Kimi-K3's for DSpark with MLA."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from eagle_train.drafts.block import layers
 from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
-from eagle_train.drafts.block.unsupported import NEW_HEAD, refusal, refuse_other_arithmetic, section
+from eagle_train.drafts.block.unsupported import refusal, refuse_other_arithmetic, section
+from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys
 from eagle_train.errors import InputError
 from eagle_train.ops.rope import read_rope
 from eagle_train.records import GroupedSpec
@@ -19,7 +19,6 @@ CLASSES = {
     ("dspark", "k3_dspark"): [LATENT],
 }
 """By kind and `model_type`. Other names stand for other layers."""
-SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"
 CONFIDENCE = "enable_confidence_head", "confidence_head_with_markov"
 BONUS = "dspark_bonus_anchor"
 UNSAID_BLOCK = {"dflash": 16, "dspark": 7}
@@ -30,18 +29,7 @@ def write_config(spec: BlockSpec) -> dict[str, Any]:
     config: dict[str, Any] = {
         "architectures": [LATENT if spec.latent else DSPARK if isinstance(spec, DSparkSpec) else DFLASH],
         "model_type": "k3_dspark" if spec.latent else "qwen3",
-        "hidden_act": "silu",
-        **{key: getattr(spec, key) for key in SIZES},
-        "num_key_value_heads": spec.num_attention_heads,
-        **asdict(spec.attention),
-        "rms_norm_eps": spec.rms_norm_eps,
-        "draft_vocab_size": spec.draft_vocab_size,
-        "target_hidden_size": spec.target_hidden_size,
-        "tie_word_embeddings": False,
-        "max_position_embeddings": spec.max_position_embeddings,
-        "rope_parameters": spec.rope.parameters(),
-        # On transformers 4, vLLM puts this one in place of that, and it is 10,000 if it is absent.
-        "rope_theta": spec.rope.rope_theta,
+        **flat_keys(spec),
         **layers.write_windows(spec),
         # Early releases of vLLM forget to add 1 to `target_layer_ids`. All read this key first.
         layers.AUX_KEY: list(spec.aux_layers),

@@ -12,6 +12,7 @@ from eagle_train.drafts.block import design, engines, files, flat, speculators, 
 from eagle_train.drafts.block.head import BlockHead
 from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
 from eagle_train.drafts.interface import Kind, Layout, Output
+from eagle_train.drafts.layouts import is_speculators
 from eagle_train.recipe.model import HeadSettings, Recipe
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Features, Finding, Hyperparameters
@@ -48,7 +49,7 @@ class _Block(Kind[BlockSpec]):
         return self.spec_class.kind in clues.words(config)
 
     def read_config(self, config: Mapping[str, Any], target: TargetSpec | None, where: str) -> BlockSpec:
-        keys = speculators.to_flat(config, where) if speculators.is_speculators(config) else config
+        keys = speculators.to_flat(config, where) if is_speculators(config) else config
         return flat.read_config(self.spec_class, keys, where)
 
     def write_config(self, spec: BlockSpec, layout: Layout, target: str, architecture: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from eagle_train.drafts.block import flat, layers
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.block.unsupported import refusal, refuse_other_arithmetic, section
+from eagle_train.drafts.layouts import speculators_keys
 from eagle_train.errors import InputError
 from eagle_train.target.spec import positive
 
@@ -17,10 +18,6 @@ INNER, AUX_KEY, TWO_WAY = (
 SHARED_KEYS = "draft_vocab_size", "target_hidden_size", "block_size", "mask_token_id", "sample_from_anchor"
 DSPARK_KEYS = "markov_rank", "markov_head_type", *flat.CONFIDENCE
 CLASSES = {"dflash": flat.DFLASH, "dspark": "DSparkDraftModel"}
-
-
-def is_speculators(config: Mapping[str, Any]) -> bool:
-    return "speculators_model_type" in config
 
 
 def _two_way(config: Mapping[str, Any]) -> bool:
@@ -61,13 +58,7 @@ def write_config(spec: BlockSpec, target: str, architecture: str) -> dict[str, A
     left_out = {*outer, "architectures", "dflash_config", "target_layer_ids", flat.BONUS, layers.AUX_KEY}
     config = {
         "architectures": [CLASSES[spec.kind]],
-        "speculators_model_type": spec.kind,
-        "speculators_config": {
-            "algorithm": spec.kind,
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": spec.drafts}],
-            "verifier": {"name_or_path": target, "architectures": [architecture]},
-        },
+        **speculators_keys(spec.kind, spec.drafts, target, architecture),
         INNER: {key: value for key, value in keys.items() if key not in left_out},
         "tie_word_embeddings": False,
         AUX_KEY: list(spec.aux_layers),

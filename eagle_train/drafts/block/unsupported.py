@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from eagle_train.drafts.layouts import NEW_HEAD
 from eagle_train.errors import HeadError
 
-NEW_HEAD = "Train a new head."
 ONLY_AS = {
     "hidden_act": "silu",
     "use_aux_hidden_state": True,

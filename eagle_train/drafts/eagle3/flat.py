@@ -1,11 +1,11 @@
 """The flat `config.json`, which vLLM and SGLang both load."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from eagle_train.drafts.eagle3 import aux_ids
 from eagle_train.drafts.eagle3.spec import NORM_OPTIONS, Eagle3Spec
+from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys
 from eagle_train.errors import HeadError
 from eagle_train.ops.rope import read_rope
 from eagle_train.records import GroupedSpec, LatentSpec
@@ -13,8 +13,6 @@ from eagle_train.target.spec import TargetSpec, positive, read_latent
 
 LLAMA_STYLE = "LlamaForCausalLMEagle3"
 LATENT = "Eagle3DeepseekV2ForCausalLM"
-NEW_HEAD = "Train a new head."
-SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"
 ONLY_AS = {
     "hidden_act": "silu",
     "mlp_bias": False,
@@ -31,18 +29,7 @@ def write_config(spec: Eagle3Spec, target_architecture: str) -> dict[str, Any]:
         "architectures": [LATENT if spec.latent else LLAMA_STYLE],
         # vLLM would turn a deepseek_v3 draft into an MTP model.
         "model_type": "kimi_k2" if spec.latent else "llama",
-        "hidden_act": "silu",
-        **{key: getattr(spec, key) for key in SIZES},
-        "num_key_value_heads": spec.num_attention_heads,
-        **asdict(spec.attention),
-        "rms_norm_eps": spec.rms_norm_eps,
-        "draft_vocab_size": spec.draft_vocab_size,
-        "target_hidden_size": spec.target_hidden_size,
-        "tie_word_embeddings": False,
-        "max_position_embeddings": spec.max_position_embeddings,
-        "rope_parameters": spec.rope.parameters(),
-        # On transformers 4, vLLM puts this one in place of that, and it is 10,000 if it is absent.
-        "rope_theta": spec.rope.rope_theta,
+        **flat_keys(spec),
         **{option: getattr(spec, option) for option in NORM_OPTIONS},
         "num_aux_hidden_states": len(spec.aux_layers),
         aux_ids.KEY: list(spec.aux_layers),

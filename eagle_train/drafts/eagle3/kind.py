@@ -10,6 +10,7 @@ from eagle_train.drafts.eagle3 import aux_ids, design, flat, speculators, start
 from eagle_train.drafts.eagle3.head import Eagle3Head
 from eagle_train.drafts.eagle3.spec import EXTRA_NORMS, Eagle3Spec
 from eagle_train.drafts.interface import Kind, Layout
+from eagle_train.drafts.layouts import is_speculators, plainly_named
 from eagle_train.drafts.start import random_weights
 from eagle_train.recipe.model import HeadSettings
 from eagle_train.recipe.vllm import Vllm
@@ -47,7 +48,7 @@ class Eagle3(Kind[Eagle3Spec]):
 
     def read_config(self, config: Mapping[str, Any], target: TargetSpec | None, where: str) -> Eagle3Spec:
         return flat.read_config(
-            speculators.to_flat(config) if speculators.is_speculators(config) else config, target, where
+            speculators.to_flat(config) if is_speculators(config) else config, target, where
         )
 
     def write_config(
@@ -60,9 +61,7 @@ class Eagle3(Kind[Eagle3Spec]):
         return spec.aux_layers[0] > 2
 
     def read_weights(self, spec: Eagle3Spec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        weights = {
-            name.removeprefix("model.").replace("midlayer.", "layers.0."): x for name, x in tensors.items()
-        }
+        weights = plainly_named(tensors)
         for twin, name in _twins(spec).items():
             if twin in weights:
                 weights.setdefault(name, weights.pop(twin))
@@ -109,7 +108,7 @@ class Eagle3(Kind[Eagle3Spec]):
     def config_findings(
         self, config: Mapping[str, Any], spec: Eagle3Spec, target: TargetSpec, vllm: Vllm
     ) -> list[Finding]:
-        if speculators.is_speculators(config):
+        if is_speculators(config):
             message = "SGLang cannot load the speculators layout."
             findings = [Finding("engine_support", "warning", message, "`export` writes the flat one.")]
         else:

@@ -5,13 +5,10 @@ from typing import Any
 
 from eagle_train.drafts.eagle3 import aux_ids
 from eagle_train.drafts.eagle3.spec import NORM_OPTIONS
+from eagle_train.drafts.layouts import speculators_keys
 from eagle_train.errors import InputError
 
 OUTER_KEYS = ("draft_vocab_size", "target_hidden_size", aux_ids.KEY, *NORM_OPTIONS)
-
-
-def is_speculators(config: Mapping[str, Any]) -> bool:
-    return "speculators_model_type" in config
 
 
 def to_flat(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,13 +23,7 @@ def from_flat(flat: Mapping[str, Any], target: str, architecture: str, k: int = 
     left_out = {*OUTER_KEYS, "architectures", "eagle_config"}
     return {
         "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": k}],
-            "verifier": {"name_or_path": target, "architectures": [architecture]},
-        },
+        **speculators_keys("eagle3", k, target, architecture),
         "transformer_layer_config": {key: value for key, value in flat.items() if key not in left_out},
         "tie_word_embeddings": False,
         **{key: flat[key] for key in OUTER_KEYS},
