@@ -1,5 +1,6 @@
 """Attention over fixed keys that also returns its log-sum-exp, and the merge with a draft's own chain."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ OverContext = Callable[[Tensor, Visibility], tuple[Tensor, Tensor]]
 def widen(x: Tensor) -> Tensor:
     """At least float32."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def exp_(x: Tensor) -> Tensor:
+    """In place. On a CPU, torch's `exp` is 25 times slower where the result is 0, and its `exp2` is not."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
 def over_context(kernel: Attention, k: Tensor, v: Tensor) -> OverContext:
@@ -38,19 +44,33 @@ def tiled_attention(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility) -> 
     """Memory is linear in length: the backward pass recomputes each tile's scores."""
     rows, heads = q.shape[:2]
     grouped = widen(q).unflatten(1, (k.shape[1], -1)).transpose(0, 1).contiguous()
-    out, lse = _Tiled.apply(grouped, widen(k).transpose(0, 1), widen(v).transpose(0, 1), visibility.tiles)
+    out, lse = _Tiled.apply(grouped, widen(k), widen(v), visibility.tiles)
     return out.transpose(0, 1).reshape(rows, heads, -1), lse.transpose(0, 1).reshape(rows, heads)
 
 
-def _scores(q: Tensor, k: Tensor, tile: Tile) -> Tensor:
+def _of_keys(x: Tensor, tile: Tile) -> Tensor:
+    """[N, m, width] -> [m, keys, width]."""
+    return (x[tile.keys] if isinstance(tile.keys, slice) else x.index_select(0, tile.keys)).transpose(0, 1)
+
+
+def _add_to_keys(total: Tensor, tile: Tile, x: Tensor) -> None:
+    if isinstance(tile.keys, slice):
+        total[tile.keys] += x.transpose(0, 1)
+    else:
+        total.index_add_(0, tile.keys, x.transpose(0, 1).contiguous())
+
+
+def _scores(q: Tensor, keys: Tensor, tile: Tile) -> Tensor:
     """[m, queries, group, keys]."""
     block = q[:, tile.queries]
-    scores = (block.flatten(1, 2) @ k[:, tile.keys].mT).unflatten(1, block.shape[1:3])
-    return scores if tile.hidden is None else scores.masked_fill_(tile.hidden[:, None], -torch.inf)
+    scores = (block.flatten(1, 2) @ keys.mT).unflatten(1, block.shape[1:3])
+    if tile.hidden is not None:
+        scores[..., -tile.hidden.shape[1] :].masked_fill_(tile.hidden[:, None], -torch.inf)
+    return scores
 
 
 class _Tiled(torch.autograd.Function):
-    """q is [m, R, group, d]; k and v are [m, N, width]."""
+    """q is [m, R, group, d]; k and v are [N, m, width]."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile]) -> tuple[Tensor, Tensor]:
@@ -59,12 +79,12 @@ class _Tiled(torch.autograd.Function):
         peak = torch.full_like(total, torch.finfo(q.dtype).min)
         for tile in tiles:
             at = slice(None), tile.queries
-            scores = _scores(q, k, tile)
+            scores = _scores(q, _of_keys(k, tile), tile)
             new_peak = torch.maximum(peak[at], scores.amax(-1, keepdim=True))
             shrink = (peak[at] - new_peak).exp()
-            weights = scores.sub_(new_peak).exp_()
+            weights = exp_(scores.sub_(new_peak))
             total[at].mul_(shrink).add_(weights.sum(-1, keepdim=True))
-            out[at].mul_(shrink).add_((weights.flatten(1, 2) @ v[:, tile.keys]).view_as(out[at]))
+            out[at].mul_(shrink).add_((weights.flatten(1, 2) @ _of_keys(v, tile)).view_as(out[at]))
             peak[at] = new_peak
         out /= total
         lse = (peak + total.log()).squeeze(-1)
@@ -79,13 +99,13 @@ class _Tiled(torch.autograd.Function):
         baseline = ((d_out * out).sum(-1) - d_lse)[..., None]
         d_q, d_k, d_v = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for tile in ctx.tiles:
-            at = slice(None), tile.queries
-            weights = _scores(q, k, tile).sub_(lse[at][..., None]).exp_().flatten(1, 2)
+            at, keys = (slice(None), tile.queries), _of_keys(k, tile)
+            weights = exp_(_scores(q, keys, tile).sub_(lse[at][..., None])).flatten(1, 2)
             upstream = d_out[at].flatten(1, 2)
-            d_v[:, tile.keys] += weights.mT @ upstream
-            d_scores = (upstream @ v[:, tile.keys].mT).sub_(baseline[at].flatten(1, 2)).mul_(weights)
-            d_q[at] += (d_scores @ k[:, tile.keys]).view_as(d_q[at])
-            d_k[:, tile.keys] += d_scores.mT @ q[at].flatten(1, 2)
+            _add_to_keys(d_v, tile, weights.mT @ upstream)
+            d_scores = (upstream @ _of_keys(v, tile).mT).sub_(baseline[at].flatten(1, 2)).mul_(weights)
+            d_q[at] += (d_scores @ keys).view_as(d_q[at])
+            _add_to_keys(d_k, tile, d_scores.mT @ q[at].flatten(1, 2))
         return d_q, d_k, d_v, None
 
 

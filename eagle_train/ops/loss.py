@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle_train.ops.attention import widen
+from eagle_train.ops.attention import exp_, widen
 from eagle_train.ops.compiling import for_any_size
 from eagle_train.ops.linear import linear
 
@@ -25,6 +25,11 @@ class Targets:
     """[rows, Vd]."""
     rest: Tensor | None = None
     """[rows] mass that is known only to lie on the tokens whose probability is 0 above."""
+
+    def at(self, rows: Tensor) -> "Targets":
+        return Targets(
+            self.probabilities.index_select(0, rows), None if self.rest is None else self.rest[rows]
+        )
 
 
 TargetsOf = Callable[[slice | Tensor], Targets]
@@ -56,7 +61,7 @@ def row_loss(
         rest = rest * (p == 0).any(-1)
         losses -= rest * unlisted.logsumexp(-1)
         p, mass = p + rest[:, None] * unlisted.softmax(-1), mass + rest
-    gradient = log_q.exp_().mul_(mass[:, None]).sub_(p).mul_(weights[..., None])
+    gradient = exp_(log_q).mul_(mass[:, None]).sub_(p).mul_(weights[..., None])
     return losses * weights, gradient.to(logits.dtype), logits.argmax(-1)
 
 

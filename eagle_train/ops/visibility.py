@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 QUERY_TILE = 128
-KEY_TILE = 2048
+KEY_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Tile:
     queries: slice
     keys: Tensor | slice
     hidden: Tensor | None
-    """[queries, keys] bool, or None where every pair is visible."""
+    """[queries, the last keys] bool. All queries see the keys before those, or all keys where this is None."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,5 +68,8 @@ class Visibility:
                 hidden = ~self.allows(indices[queries, None], keys)
                 first, last = int(keys[0]), int(keys[-1])
                 span = slice(first, last + 1) if last - first + 1 == len(keys) else keys
-                tiles.append(Tile(queries, span, hidden if hidden.any() else None))
+                partly = hidden.any(0).nonzero()
+                tiles.append(
+                    Tile(queries, span, hidden[:, int(partly[0]) :].clone() if len(partly) else None)
+                )
         return tiles
