@@ -51,11 +51,8 @@ def block_outputs(folder, target):
     tensors = read_tensors(read_target(target))
     head = read_head(folder, tensors).build(tensors)
     batch = pack([Features("", TOKENS, 1, (AUX,), TOKENS[1:, None], torch.zeros(19, 1))])
-    rows, size = np.array(ANCHORS) - 1, head.spec.block_size
-    states = over(head, batch, tiled_attention)(
-        Blocks.of(rows, np.full_like(rows, size), size, batch.aux.device)
-    )
-    states = states.unflatten(0, (-1, size))[:, head.spec.idle_slots :]
+    blocks = Blocks.whole(np.array(ANCHORS) - 1, head.spec.drafts, head.spec.idle_slots, batch.aux.device)
+    states = over(head, batch, tiled_attention)(blocks).unflatten(0, (-1, head.spec.drafts))
     previous = TOKENS[torch.tensor(ANCHORS)[:, None] + torch.arange(head.spec.drafts)]
     logits = head.after(previous, head.lm_head(states))
     if head.confidence_head is None:

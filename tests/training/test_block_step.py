@@ -36,6 +36,7 @@ VARIANTS = {
     "own-mask": (DFLASH, {"own_mask": True, "rope": RopeSpec(100.0, partial_rotary_factor=0.5)}),
     "mixed-layers": (DFLASH, MIXED | {"block_size": 16}),
     "causal": (DSPARK, {"causal_layers": (0, 1), "aux_layers": (2, 5)}),
+    "one-layer": (DFLASH, {"num_hidden_layers": 1}),
     "one-draft": (DFLASH, {"block_size": 2}),
     "mla": (DSPARK, LATENT),
 }
@@ -130,6 +131,19 @@ def test_slots_on_each_side_of_the_most_whose_layers_are_kept(monkeypatch, beyon
     head.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
     assert_same(head, fast(head, samples), oracle(head, samples))
     assert len(passes) == 1 + beyond
+
+
+def test_the_teacher_is_asked_once_for_a_row_and_the_last_mlp_sees_only_drafts(monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1 << 20)
+    (head, samples), asked, seen = case("dflash"), [], []
+    objective = objective_of(head, Hyperparameters(anchors=1.0, step_decay=1.0))
+    batch, targets = pack(samples), objective._targets
+    monkeypatch.setattr(objective, "_targets", lambda *at: asked.extend(at[1].tolist()) or targets(*at))
+    for layer in head.layers:
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    objective(batch)
+    assert asked == list(range(len(batch.live)))
+    assert seen == [len(asked) * head.spec.block_size, batch.has_label(head.spec.drafts).sum()]
 
 
 def assert_drafts_equal_the_oracles(head, samples, ks):

@@ -1,6 +1,6 @@
 """Which blocks of a packed batch are computed, and how long each is. All of it is worked out on the host.
 
-B is the number of blocks, S the slots of the longest, M the slots of all, and D those with a label.
+B is the number of blocks, S the slots of the longest, M the slots of all, and D those whose drafts are wanted.
 """
 
 import zlib
@@ -14,6 +14,7 @@ from torch import Tensor
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.packing import PackedBatch
 from eagle_train.ops.devices import queued_on
+from eagle_train.ops.loss import Targets, TargetsOf
 from eagle_train.records import Hyperparameters
 
 MOST_ANCHORS = 1024
@@ -40,35 +41,46 @@ class Blocks:
     """[B, S] bool: the places that each block has."""
     places: Tensor
     """[M] where each slot is in a flattened [B, S]."""
+    wanted: Tensor
+    """[D] indices among the M. The last layer needs only keys and values of the others."""
 
     @classmethod
-    def of(cls, anchors: Integers, sizes: Integers, longest: int, device: torch.device) -> "Blocks":
+    def of(
+        cls, anchors: Integers, sizes: Integers, longest: int, wanted: Integers, device: torch.device
+    ) -> "Blocks":
         filled = np.arange(longest) < sizes[:, None]
         block, slots = filled.nonzero()
-        return cls(*_on(device, anchors[block], slots, filled, block * longest + slots))
+        return cls(*_on(device, anchors[block], slots, filled, block * longest + slots, wanted))
 
-    def padded(self, x: Tensor) -> Tensor:
-        """[M, ...] -> [B, S, ...], with zeros."""
+    @classmethod
+    def whole(cls, anchors: Integers, k: int, idle_slots: int, device: torch.device) -> "Blocks":
+        """Each has k drafts, and all are wanted."""
+        size = k + idle_slots
+        wanted = np.arange(len(anchors) * size).reshape(-1, size)[:, idle_slots:].flatten()
+        return cls.of(anchors, np.full_like(anchors, size), size, wanted, device)
+
+    def padded(self, x: Tensor, places: Tensor) -> Tensor:
+        """[places, ...] -> [B, S, ...], with zeros."""
         whole = x.new_zeros(self.filled.numel(), *x.shape[1:])
-        return whole.index_copy(0, self.places, x).unflatten(0, self.filled.shape)
-
-    def flat(self, x: Tensor) -> Tensor:
-        """Undo `padded`."""
-        return x.flatten(0, 1).index_select(0, self.places)
+        return whole.index_copy_(0, places, x).unflatten(0, self.filled.shape)
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """The slots whose drafts lie within their replies. Each field is [D]."""
+    """The drafts that lie within their replies, which are those wanted in training."""
 
-    slots: Tensor
-    """Indices among the M."""
+    rows_on_host: Integers
     steps: Tensor
-    """Which draft of its round each is, from 0."""
+    """[D] which draft of its round each is, from 0."""
     rows: Tensor
-    """The live row that has its label, its teacher, and the token before it."""
+    """[D] the live row that has its label, its teacher, and the token before it."""
     weights: Tensor
-    """For how many of its reply's positions its anchor stands."""
+    """[D] for how many of its reply's positions its anchor stands."""
+
+    def targets(self, targets_of: TargetsOf, drafts: slice | Tensor) -> Targets:
+        """Neighbouring blocks have drafts of the same rows, and the teacher is asked once for each."""
+        distinct, which = _on(self.rows.device, *np.unique(self.rows_on_host[drafts], return_inverse=True))
+        return targets_of(distinct).at(which)
 
 
 def draft_shares(spec: BlockSpec, hyper: Hyperparameters) -> NDArray[np.float64]:
@@ -111,5 +123,6 @@ def to_train(batch: PackedBatch, spec: BlockSpec, hyper: Hyperparameters) -> tup
     block, steps = (np.arange(spec.drafts) < np.minimum(drafts, ends - anchors)[:, None]).nonzero()
     slots = (sizes.cumsum() - drafts)[block] + steps
     weights = (lengths / np.repeat(counts, counts))[block]
-    labelled = Labelled(*_on(device, slots, steps, anchors[block] + steps, weights))
-    return Blocks.of(anchors, sizes, spec.block_size, device), labelled
+    rows = anchors[block] + steps
+    labelled = Labelled(rows, *_on(device, steps, rows, weights))
+    return Blocks.of(anchors, sizes, spec.block_size, slots, device), labelled

@@ -1,13 +1,13 @@
 """Run many blocks at once over a packed batch: each sees its own sample's context below its anchor, and itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from eagle_train.drafts.block.blocks import Blocks
-from eagle_train.drafts.block.network import Layer, Network
+from eagle_train.drafts.block.network import ALL, Layer, Network
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.packing import PackedBatch
 from eagle_train.ops.attention import Attention, widen
@@ -25,19 +25,26 @@ def most_slots_kept(spec: BlockSpec) -> int:
     return MOST_KEPT // (spec.num_hidden_layers * spec.intermediate_size)
 
 
-def _with_own_block(out: Tensor, lse: Tensor, own: list[Tensor], blocks: Blocks, layer: Layer) -> Tensor:
-    """Extend the attention over the context by the slots' `own` queries, keys and values."""
-    q, k, v = (widen(blocks.padded(x)) for x in own)
+def _with_own_block(
+    out: Tensor, lse: Tensor, own: Sequence[Tensor], blocks: Blocks, asking: Tensor, layer: Layer
+) -> Tensor:
+    """Extend the attention over the context by the slots' `own` queries, from the places `asking`, keys and values."""
+    q, k, v = (
+        widen(blocks.padded(*x)) for x in zip(own, (asking, blocks.places, blocks.places), strict=True)
+    )
     by_key_head, place = (k.shape[2], -1), torch.arange(k.shape[1], device=k.device)
     seen = blocks.filled[:, None, None, None] & layer.sees(place[:, None] - place)[:, None, None]
     scores = torch.einsum("bimgd,bjmd->bimgj", q.unflatten(2, by_key_head), k).masked_fill(~seen, -torch.inf)
-    shares = torch.cat([blocks.padded(lse).unflatten(2, by_key_head)[..., None], scores], -1).softmax(-1)
+    shares = torch.cat([blocks.padded(lse, asking).unflatten(2, by_key_head)[..., None], scores], -1).softmax(
+        -1
+    )
     within = torch.einsum("bimgj,bjmd->bimgd", shares[..., 1:], v)
-    return (blocks.flat(shares[..., :1]) * out.unflatten(1, by_key_head) + blocks.flat(within)).flatten(1, 2)
+    share, within = (x.flatten(0, 1).index_select(0, asking) for x in (shares[..., :1], within))
+    return torch.addcmul(within, share, out.unflatten(1, by_key_head)).flatten(1, 2)
 
 
 def over(head: Network, batch: PackedBatch, kernel: Attention) -> Callable[[Blocks], Tensor]:
-    """A function from blocks of this batch to [M, H], the output layer's input for each slot."""
+    """A function from blocks of this batch to [D, H], the output layer's input for each wanted slot."""
     long = len(batch.aux) > CONTEXT_CHUNK
     if long:
         parameters = [head.fc.weight, head.hidden_norm.weight]
@@ -48,14 +55,19 @@ def over(head: Network, batch: PackedBatch, kernel: Attention) -> Callable[[Bloc
     def states(blocks: Blocks) -> Tensor:
         # A live row has the state just before the anchor, and the anchor as its token.
         rows, ahead = batch.live[blocks.anchors], blocks.slots + 1
-        view = cache(lambda window: Visibility(rows, batch.ends, batch.positions, window, ahead))
+
+        @cache
+        def view(window: int | None, last: bool) -> tuple[Visibility, Tensor]:
+            at = blocks.wanted if last else ALL
+            return Visibility(rows[at], batch.ends, batch.positions, window, ahead[at]), blocks.places[at]
 
         def attend(layer: Layer, *own: Tensor) -> Tensor:
-            out, lse = kernel(own[0], *layer.self_attn.entries(context, batch.positions), view(layer.window))
-            return _with_own_block(out, lse, list(own), blocks, layer)
+            visibility, asking = view(layer.window, layer is head.stack[-1])
+            out, lse = kernel(own[0], *layer.self_attn.entries(context, batch.positions), visibility)
+            return _with_own_block(out, lse, own, blocks, asking, layer)
 
-        attends = [partial(attend, layer) for layer in head.stack]
+        attends, positions = [partial(attend, layer) for layer in head.stack], batch.positions[rows] + ahead
         again = long or len(rows) > most_slots_kept(head.spec)
-        return head.states(batch.tokens[rows], blocks.slots, batch.positions[rows] + ahead, attends, again)
+        return head.states(batch.tokens[rows], blocks.slots, positions, attends, again, blocks.wanted)
 
     return states

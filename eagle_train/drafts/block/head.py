@@ -1,6 +1,7 @@
 """A block draft: its loss, its drafts and its costs."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -41,14 +42,19 @@ class BlockHead(Network):
     ) -> tuple[Tensor, Tensor]:
         """The Markov head gets the true token before each draft, which is its own pick wherever a draft counts."""
         blocks, labelled = to_train(batch, self.spec, hyper)
-        states, rows = over(self, batch, kernel)(blocks).index_select(0, labelled.slots), labelled.rows
+        states, rows = over(self, batch, kernel)(blocks), labelled.rows
         weights = (labelled.weights / draft_shares(self.spec, hyper).sum()).to(widen(states[:0]).dtype)
         markov_rows, bias = states[:, :0], []
         if self.markov_head is not None:
             markov_rows = self.markov_head.markov_w1(batch.tokens[batch.live[rows]])
             bias = [markov_rows[None], self.markov_head.markov_w2.weight]
         loss, drafts = fused_loss(
-            states[None], self.lm_head.weight, lambda at: targets_of(rows[at]), weights[None], row_loss, bias
+            states[None],
+            self.lm_head.weight,
+            partial(labelled.targets, targets_of),
+            weights[None],
+            row_loss,
+            bias,
         )
         if hyper.state_loss and batch.final is not None:
             loss = loss + hyper.state_loss * (state_distances(states, batch.final[rows]) * weights).sum()
@@ -67,13 +73,11 @@ class BlockHead(Network):
         states_of, tokens, found = over(self, batch, kernel), batch.tokens[batch.live], []
         idle, count = self.spec.idle_slots, len(tokens)
         for k in ks:
-            drafts, size = [], k + idle
-            for anchors in np.array_split(np.arange(count), -(-count * size // SCORED_SLOTS)):
-                blocks = Blocks.of(anchors, np.full_like(anchors, size), size, tokens.device)
-                states, previous = (
-                    x.unflatten(0, (-1, size))[:, idle:].flatten(0, 1)
-                    for x in (states_of(blocks), tokens[(blocks.anchors + blocks.slots - idle) % count])
-                )
+            drafts = []
+            for anchors in np.array_split(np.arange(count), -(-count * (k + idle) // SCORED_SLOTS)):
+                blocks = Blocks.whole(anchors, k, idle, tokens.device)
+                before_draft = (blocks.anchors + blocks.slots - idle)[blocks.wanted]
+                states, previous = states_of(blocks), tokens[before_draft % count]
                 rows = chunk_rows(len(self.draft_ids), tokens.device)
                 for chunk, before in zip(states.split(rows), previous.split(rows), strict=True):
                     drafts.append(self.after(before, self.lm_head(chunk)).argmax(-1))

@@ -18,6 +18,7 @@ from eagle_train.ops.linear import Linear
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From the slots' queries, keys and values, one layer's attention. The trainer and the runtime differ only in this."""
+ALL = slice(None)
 
 
 class Layer(nn.Module):
@@ -34,10 +35,12 @@ class Layer(nn.Module):
         seen = distances >= 0 if self.causal else torch.ones_like(distances, dtype=torch.bool)
         return seen & (distances < self.window) if self.window else seen
 
-    def forward(self, hidden: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(self, hidden: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | slice) -> Tensor:
+        """All slots give keys and values. Only the `wanted` ask, and come out."""
         x = self.input_layernorm(hidden)
-        attended = attend(self.self_attn.queries(x, positions), *self.self_attn.entries(x, positions))
-        hidden = hidden + self.self_attn.o_proj(attended.flatten(1).to(x.dtype))
+        queries = self.self_attn.queries(x[wanted], positions[wanted])
+        attended = attend(queries, *self.self_attn.entries(x, positions))
+        hidden = hidden[wanted] + self.self_attn.o_proj(attended.flatten(1).to(x.dtype))
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
@@ -92,8 +95,9 @@ class Network(Head):
         positions: Tensor,
         attends: Sequence[Attend],
         again: bool = False,
+        wanted: Tensor | slice = ALL,
     ) -> Tensor:
-        """The output layer's input for each slot, from its block's anchor, its place in the block and its position.
+        """The output layer's input for the `wanted` slots, from each slot's anchor, place in its block and position.
 
         With `again`, a layer keeps only its input, and is computed again for the gradients.
         """
@@ -103,7 +107,7 @@ class Network(Head):
             hidden = torch.where(tokens[:, None] == self.spec.mask_token_id, self.mask_embedding, hidden)
         for layer, attend in zip(self.stack, attends, strict=True):
             run = recomputed(layer) if again else layer
-            hidden = run(hidden, positions, attend)
+            hidden = run(hidden, positions, attend, wanted if layer is self.stack[-1] else ALL)
         return self.norm(hidden)
 
     def after(self, previous: Tensor, logits: Tensor) -> Tensor:
