@@ -15,6 +15,9 @@ from eagle_train.ops.loss import RowLoss, TargetsOf
 from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import GroupedSpec, Hyperparameters, LatentSpec
 
+NORM_BYTES = 8
+"""For `step_bytes`: a norm keeps each value's input and output for its gradient, in float32."""
+
 
 @dataclass(frozen=True)
 class HeadSpec:

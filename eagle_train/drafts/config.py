@@ -8,7 +8,7 @@ from eagle_train.drafts import vocabulary
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.interface import Layout
 from eagle_train.drafts.kinds import KINDS, kind_in, kind_of
-from eagle_train.drafts.layouts import is_speculators
+from eagle_train.drafts.layouts import is_speculators, section
 from eagle_train.errors import HeadError, InputError
 from eagle_train.files import check_version
 from eagle_train.progress import log
@@ -55,17 +55,21 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
     repository = Repository.at(source)
     config, where = repository.json("config.json"), f"The head {repository}"
     kind = kind_in(config, where)
-    notes = config.get("eagle_train") or {"version": HEAD_VERSION}
+    notes = section(config, "eagle_train", where) or {"version": HEAD_VERSION}
     check_version(repository.require("config.json"), notes.get("version"), HEAD_VERSION)
     name, architecture = notes.get("target", ""), notes.get("target_architecture", "")
     if is_speculators(config):
-        verifier = (config.get("speculators_config") or {}).get("verifier") or {}
-        name, architecture = verifier.get("name_or_path") or "", (verifier.get("architectures") or [""])[0]
+        verifier = section(section(config, "speculators_config", where), "verifier", where)
+        if not isinstance(classes := verifier.get("architectures") or [""], list):
+            raise InputError(f"{where}: the verifier's architectures are not a list", "Correct config.json.")
+        name, architecture = verifier.get("name_or_path") or "", classes[0]
     spec = kind.with_files(kind.read_config(config, target, where), repository)
     if target is not None:
         check_fit(spec, target, where)
         name, architecture = target.repository.name, target.architecture
-    return HeadConfig(spec, name, architecture, notes.get("trained_context"), notes.get("target_mark"))
+    return HeadConfig(
+        spec, name, str(architecture or ""), notes.get("trained_context"), notes.get("target_mark")
+    )
 
 
 def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.errors import HeadError
 
 NEW_HEAD = "Train a new head."
 SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"
@@ -27,6 +28,12 @@ def flat_keys(spec: HeadSpec) -> dict[str, Any]:
         # On transformers 4, vLLM puts this one in place of that, and it is 10,000 if it is absent.
         "rope_theta": spec.rope.rope_theta,
     }
+
+
+def section(config: Mapping[str, Any], name: str, where: str) -> Mapping[str, Any]:
+    if not isinstance(keys := config.get(name) or {}, Mapping):
+        raise HeadError(f"{where}: {name} is not an object", "Correct config.json.", "unsupported")
+    return keys
 
 
 def is_speculators(config: Mapping[str, Any]) -> bool:

@@ -89,7 +89,7 @@ def read_rope(
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
         raise InputError(f"{where}: rope settings that differ by layer are not supported", fix)
-    kind = given.get("rope_type") or given.get("type") or "default"
+    kind = str(given.get("rope_type") or given.get("type") or "default")
     kind = _SYNONYMS.get(kind, kind)
     if kind not in _SCALING_KEYS:
         raise InputError(f"{where}: the rope type {kind!r} is not supported", fix)

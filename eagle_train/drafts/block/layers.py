@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagle_train.drafts.block.spec import BlockSpec
-from eagle_train.drafts.block.unsupported import refusal, section
+from eagle_train.drafts.block.unsupported import refusal
+from eagle_train.drafts.layouts import section
 from eagle_train.errors import InputError
 from eagle_train.target.spec import positive
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from eagle_train.drafts.base import NORM_BYTES
 from eagle_train.drafts.block.blocks import anchor_count, draft_shares
 from eagle_train.drafts.block.forward import CONTEXT_CHUNK, most_slots_kept
 from eagle_train.drafts.block.network import Network
@@ -9,9 +10,6 @@ from eagle_train.drafts.packing import BatchShape
 from eagle_train.ops.flex import padded_width
 from eagle_train.ops.loss import chunk_rows
 from eagle_train.records import Hyperparameters, LatentSpec
-
-NORM_BYTES = 8
-"""What a norm keeps of each value for its gradient: its input and its output, in float32."""
 
 
 def _layer_bytes(

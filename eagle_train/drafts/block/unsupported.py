@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle_train.drafts.layouts import NEW_HEAD
+from eagle_train.drafts.layouts import NEW_HEAD, section
 from eagle_train.errors import HeadError
 
 ONLY_AS = {
@@ -49,12 +49,6 @@ SECTIONS = "eagle_config", "dflash_config", "dspark_config"
 
 def refusal(what: str, where: str) -> HeadError:
     return HeadError(f"{where} uses {what}, and eagle-train's head has no such form", NEW_HEAD, "unsupported")
-
-
-def section(config: Mapping[str, Any], name: str, where: str) -> Mapping[str, Any]:
-    if not isinstance(keys := config.get(name) or {}, Mapping):
-        raise HeadError(f"{where}: {name} is not an object", "Correct config.json.", "unsupported")
-    return keys
 
 
 def _others(keys: Mapping[str, Any]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from eagle_train.drafts.eagle3 import aux_ids
 from eagle_train.drafts.eagle3.spec import NORM_OPTIONS, Eagle3Spec
-from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys
+from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys, section
 from eagle_train.errors import HeadError
 from eagle_train.ops.rope import read_rope
 from eagle_train.records import GroupedSpec, LatentSpec
@@ -68,7 +68,7 @@ def _refuse_other_arithmetic(config: Mapping[str, Any], where: str) -> None:
 
 def read_config(config: Mapping[str, Any], target: TargetSpec | None, where: str) -> Eagle3Spec:
     """Absent keys take the values that vLLM gives them."""
-    nested = config.get("eagle_config") or {}
+    nested = section(config, "eagle_config", where)
     config = {**config, **{key: nested[key] for key in (*ONLY_AS, "norm_before_fc") if key in nested}}
     _refuse_other_arithmetic(config, where)
     sizes = {key: positive(config, key, where) for key in SIZES}

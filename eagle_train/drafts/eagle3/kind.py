@@ -48,7 +48,7 @@ class Eagle3(Kind[Eagle3Spec]):
 
     def read_config(self, config: Mapping[str, Any], target: TargetSpec | None, where: str) -> Eagle3Spec:
         return flat.read_config(
-            speculators.to_flat(config) if is_speculators(config) else config, target, where
+            speculators.to_flat(config, where) if is_speculators(config) else config, target, where
         )
 
     def write_config(

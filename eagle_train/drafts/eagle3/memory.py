@@ -2,14 +2,12 @@
 
 import torch
 
+from eagle_train.drafts.base import NORM_BYTES
 from eagle_train.drafts.eagle3.network import CONTEXT_CHUNK, Network
 from eagle_train.drafts.packing import BatchShape
 from eagle_train.ops.flex import fused_attention, padded_width
 from eagle_train.ops.loss import chunk_rows
 from eagle_train.records import Hyperparameters, LatentSpec
-
-NORM_BYTES = 8
-"""What a norm keeps of each value for its gradient: its input and its output, in float32."""
 
 
 def step_bytes(head: Network, hyper: Hyperparameters, rows: BatchShape, size: int, on_gpu: bool) -> float:

@@ -5,15 +5,15 @@ from typing import Any
 
 from eagle_train.drafts.eagle3 import aux_ids
 from eagle_train.drafts.eagle3.spec import NORM_OPTIONS
-from eagle_train.drafts.layouts import speculators_keys
+from eagle_train.drafts.layouts import section, speculators_keys
 from eagle_train.errors import InputError
 
 OUTER_KEYS = ("draft_vocab_size", "target_hidden_size", aux_ids.KEY, *NORM_OPTIONS)
 
 
-def to_flat(config: Mapping[str, Any]) -> dict[str, Any]:
+def to_flat(config: Mapping[str, Any], where: str) -> dict[str, Any]:
     outer = {key: config[key] for key in OUTER_KEYS if config.get(key) is not None}
-    return {"norm_before_residual": True, **(config.get("transformer_layer_config") or {}), **outer}
+    return {"norm_before_residual": True, **section(config, "transformer_layer_config", where), **outer}
 
 
 def from_flat(flat: Mapping[str, Any], target: str, architecture: str, k: int = 3) -> dict[str, Any]:
