@@ -49,8 +49,8 @@ def telling(length, seed, *, final=True, by_anchor=False):
     return Features(str(seed), tokens, 1, (aux,), *top, *((states, torch.zeros(length - 1)) if final else ()))
 
 
-def first_drafts_right(spec, hyper=FITTED, **how):
-    tensors, ids = target(), torch.arange(TOKENS)
+def first_drafts_right(spec, hyper=FITTED, tensors=None, **how):
+    tensors, ids = tensors or target(), torch.arange(TOKENS)
     weights = new_weights(spec, tensors, ids, hyper, (telling(400, seed, **how) for seed in range(6)))
     assert all(value.isfinite().all() for value in weights.values())
     head = BlockHead.around(spec, {name: x.float() for name, x in weights.items()}, tensors.embedding, ids)
@@ -88,3 +88,10 @@ def test_a_dflash_starts_with_what_the_anchor_says():
 
 def test_without_final_states_nothing_is_known_at_first():
     assert first_drafts_right(replace(DSPARK, **SIZES), final=False) < 0.2
+
+
+@pytest.mark.parametrize("spec", [DFLASH, DSPARK], ids=lambda spec: spec.kind)
+def test_an_embedding_that_is_the_output_layer_does_not_make_the_anchor_its_own_draft(spec):
+    tied = target()
+    tied.embedding = 8 * tied.output_rows(torch.arange(TOKENS)) + tied.embedding
+    assert first_drafts_right(replace(spec, **SIZES), tensors=tied) > 0.95

@@ -4,7 +4,8 @@ That row says the most about the next tokens, and unlike EAGLE-3, a block gets i
 projection of rank one, the norm of a query or key leaves only the sign. So all slots get one query, and all rows of
 the context one key, and their scores follow the rope alone. The block's own keys get the other sign.
 
-Where the anchor's slot gives no draft, the first draft needs the anchor's token too, and half the heads fetch that.
+The first draft needs the anchor's token too, and half the heads fetch that. Even in the anchor's own slot, its embedding
+will not do: left strong enough to be read, a tied one makes the draft repeat its token.
 """
 
 import math
@@ -21,9 +22,8 @@ GAIN = 2.5
 """Of the query and key norms, which sets how sharp the attention is."""
 STRENGTH = 6.0
 """Of the part of rank one. The random part, which stays so that there is something to learn from, has about 0.6."""
-BESIDE_ANCHOR, ALONE = 0.5, 4.0
-"""The size at which the row enters the residual stream. In the anchor's slot it must not drown the embedding, though a
-tied one then repeats its token at first. A mask's embedding says nothing, and a larger stream steadies the first steps."""
+SIZE = 4.0
+"""At which the row enters the residual stream. It drowns the embedding, and a larger stream steadies the first steps."""
 MASKS = 8
 """In the regressions, the mask token has one row for so many anchors."""
 SLOTS, DISTANCES, STEPS = 4, 512, 200
@@ -31,7 +31,7 @@ SLOTS, DISTANCES, STEPS = 4, 512, 200
 
 @torch.enable_grad()
 def _query(spec: BlockSpec, width: int, *, of_anchor: bool) -> Tensor:
-    """[d]. It gives the first drafts' attention to the newest row, or to the earlier slots, in a context of any length.
+    """[d]. It turns the first drafts to the newest row, or to the anchor and earlier slots, in a context of any length.
 
     The keys of that sort are ones, and the others minus ones. Of the earlier slots each gets half of what the next
     one gets, so how much a slot has of the anchor also tells it its place.
@@ -43,7 +43,9 @@ def _query(spec: BlockSpec, width: int, *, of_anchor: bool) -> Tensor:
     positions = torch.cat([-1 - torch.arange(DISTANCES), -1 - far.long(), torch.arange(spec.block_size)])
     slots, ones = steps + spec.idle_slots, (positions >= 0) == of_anchor
     keys = rotary(torch.where(ones, 1.0, -1.0)[:, None, None].expand(-1, 1, width), positions)[:, 0]
-    seen = ones & (positions < slots[:, None]) if of_anchor else (positions == -1).expand(SLOTS, -1)
+    seen = (
+        ones & (positions < slots[:, None].clamp(min=1)) if of_anchor else (positions == -1).expand(SLOTS, -1)
+    )
     wanted = (positions * math.log(2)).masked_fill(~seen, -torch.inf).softmax(-1)
     query = torch.ones(width, requires_grad=True)
     optimizer = torch.optim.Adam([query], 0.1)
@@ -79,7 +81,7 @@ def fetching_newest_row(
     """
     (n, width), (m, _), _ = spec.attention_shapes
     masks = mask.expand(1 + len(anchors) // MASKS, -1)
-    slots, split = torch.cat([anchors, masks]), m - m // 2 * spec.idle_slots
+    slots, split = torch.cat([anchors, masks]), m - m // 2
     names = "q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"
     changed = {
         name: weights[name].float() for name in (f"layers.0.self_attn.{part}.weight" for part in names)
@@ -90,13 +92,12 @@ def fetching_newest_row(
     q, k, v = q.view(m, n // m, width, -1)[:, 0], k.view(m, width, -1), v.view(m, width, -1)
     columns, any_slot = torch.arange(n * width).view(m, n // m, width)[:, 0], _sign((slots, 1))
     in_context = _sign((slots, -1), (context, 1))
-    size = ALONE if spec.idle_slots else BESIDE_ANCHOR
 
     def fetch(heads: slice, rows: Tensor, *, of_anchor: bool) -> None:
         q[heads] += STRENGTH * _query(spec, width, of_anchor=of_anchor).outer(any_slot)
         k[heads] += STRENGTH * (-in_context if of_anchor else in_context)
         values = v[heads].flatten(0, 1)
-        directions = torch.linalg.eigh(rows.T @ rows).eigenvectors[:, -len(values) :].cpu() * size**0.5
+        directions = torch.linalg.eigh(rows.T @ rows).eigenvectors[:, -len(values) :].cpu() * SIZE**0.5
         values[: directions.shape[1]] = directions.T
         o[:, columns[heads].flatten()[: directions.shape[1]]] = (
             to_state.cpu().T @ directions if of_anchor else directions

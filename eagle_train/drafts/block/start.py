@@ -1,8 +1,8 @@
 """The weights from which a new block draft starts.
 
 The fitted start is a linear predictor of the next token. The context is a regression on the target's next final state,
-the first layer's attention fetches the newest row of it, and what the token before says is added by the Markov head,
-or in a DFlash by other heads of that attention.
+the first layer's attention fetches the newest row of it, and what the token before says is added by other heads of
+that attention and by any Markov head.
 """
 
 from collections.abc import Iterable
@@ -24,8 +24,8 @@ MARKOV_BALANCE = 3.0
 ANCHOR_SHARE = 0.3
 """Where there is no regression, the size of a fetched anchor beside the newest row."""
 STEADIER = 8.0
-"""A norm follows `fc`, so its size only sets how far a step moves it. It has a random matrix's size, or so many times
-that where all drafts come from masks: they start with the same prediction, and their first steps would undo the fit."""
+"""A norm follows `fc`, so its size only sets how far a step moves it. It has so many times a random matrix's size: all
+slots start with the same prediction, and the first steps of the later ones would undo the fit."""
 KEPT_ROWS = 4
 """One row in so many is kept, to measure what the regression gives."""
 TOKENS_AT_ONCE = 8192
@@ -70,9 +70,11 @@ def _fitted(
     to_state = ANCHOR_SHARE * torch.eye(spec.hidden_size)
     if not regression.empty:
         of_aux, of_anchor = regression.solve(groups).tensor_split([spec.aux_width])
+        if spec.markov_rank and not spec.latent:
+            of_anchor = of_anchor / 2  # The Markov head and the attention each add it.
         undo = undoing(weights["norm.weight"]).to(aux)
         fc = of_aux * undo
-        size, context = context.norm() * (STEADIER if spec.idle_slots else 1), aux @ fc
+        size, context = context.norm() * STEADIER, aux @ fc
         weights["fc.weight"] = (fc * size / context.norm()).T.bfloat16().cpu().contiguous()
         to_state = of_anchor * undo / context.square().mean().sqrt()
         if spec.markov_rank:
