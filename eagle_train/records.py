@@ -230,6 +230,7 @@ class Hyperparameters:
     fitted_start: bool = False
     freeze_output: bool = False
     anchors: float = 1.0
+    block_decay: float = 0.8
     sorted_steps: int | None = None
     """Long conversations are sorted by length within each run of this many steps. None where `start.json` is older
     than version 3: such a run only shuffles them, and with another generator."""

@@ -96,7 +96,9 @@ def main() -> None:
     parser.add_argument("--kind", choices=["eagle3", "dflash", "dspark"], default="eagle3")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--anchors", type=float, default=1.0, help="the share of reply tokens, on both sides")
-    parser.add_argument("--step-decay", type=float, default=1.0, help="below 1, our blocks alone are shorter")
+    parser.add_argument(
+        "--block-decay", type=float, default=1.0, help="below 1, our blocks alone are shorter"
+    )
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     shapes = SHAPES if arguments.kind == "eagle3" else BLOCK_SHAPES

@@ -15,7 +15,7 @@ from eagle_train.teacher.served.http import Server
 
 UNSET_IN_VERSION_1 = {"train.epochs": 3, "train.weight_decay": 0.0}
 """What these keys mean, when unset, to a run whose `start.json` is of version 1."""
-OF_ANY_KIND, OF_ONE_KIND = ("aux_layers", "draft_vocab_size", "rope"), ("unroll", "anchors")
+OF_ANY_KIND, OF_ONE_KIND = ("aux_layers", "draft_vocab_size", "rope"), ("unroll", "anchors", "block_decay")
 """The `head` keys that a run passes on to one of another kind, and the `train` keys that it does not."""
 
 

@@ -1,7 +1,9 @@
 """Work out the hyperparameters that a recipe leaves unset. A run records them, so it resumes as it began."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.interface import Output
@@ -27,16 +29,21 @@ DECAY_AN_EPOCH = 0.2
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
 STATE_LOSS_AN_EPOCH = 2.0
 """For each epoch past the fewest. It keeps a long run from overfitting, and holds a short one back."""
-ANCHORS = 0.5
-"""Of a block draft. A block has about four drafts, so each token is still a label twice in an epoch."""
+BLOCKS = {"anchors": 0.5, "block_decay": 0.8}
+"""Of a block draft. A block has about four drafts, so each token is a label twice in an epoch."""
+SCARCE_BLOCKS = {"anchors": 1.0, "block_decay": 0.5}
+"""As many labels, where even the most epochs are too few: no first draft is left out, and rounds seldom get far."""
 
 
-def _anchors(settings: TrainSettings, spec: HeadSpec) -> float:
+def _with_blocks(
+    hyper: Hyperparameters, settings: TrainSettings, spec: HeadSpec, defaults: Mapping[str, Any]
+) -> Hyperparameters:
+    given = {key: value for key in defaults if (value := getattr(settings, key))}
     if spec.drafts:
-        return settings.anchors or ANCHORS
-    if settings.anchors:
-        raise InputError(f"train.anchors does not apply to head.kind={spec.kind}", "Leave it unset.")
-    return 1.0
+        return replace(hyper, **{**defaults, **given})
+    if given:
+        raise InputError(f"train.{min(given)} does not apply to head.kind={spec.kind}", "Leave it unset.")
+    return hyper
 
 
 def _batch(tokens: float) -> int:
@@ -52,7 +59,7 @@ def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparamet
 def _plain(settings: TrainSettings, spec: HeadSpec, batch: int) -> Hyperparameters:
     """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's."""
     rate = PLAIN_RATES[settings.optimizer] / spec.hidden_size**0.5
-    hyper = Hyperparameters(batch_tokens=batch, learning_rate=rate, anchors=_anchors(settings, spec))
+    hyper = _with_blocks(Hyperparameters(batch_tokens=batch, learning_rate=rate), settings, spec, BLOCKS)
     return _with_given(hyper, settings)
 
 
@@ -68,21 +75,21 @@ def _for_a_new_head(
 ) -> Hyperparameters:
     """For a new head. Where states are streamed, each epoch costs the target's time, so none is added."""
     epoch_tokens, epochs = max(epoch_tokens, 1), settings.epochs
+    inner = sum(weight.numel() for weight in meta_head(spec).inner().values())
+    wanted = round(TOKENS_A_WEIGHT * inner / epoch_tokens)
     if epochs is None:
-        inner = sum(weight.numel() for weight in meta_head(spec).inner().values())
-        wanted = FEWEST_EPOCHS if streams else round(TOKENS_A_WEIGHT * inner / epoch_tokens)
-        epochs = max(FEWEST_EPOCHS, min(MOST_EPOCHS, wanted))
+        epochs = FEWEST_EPOCHS if streams else max(FEWEST_EPOCHS, min(MOST_EPOCHS, wanted))
     batch = settings.batch_tokens or _batch(epoch_tokens * max(1 / STEPS_AN_EPOCH, epochs / SHORT_RUN))
     steps_an_epoch, rate = math.ceil(epoch_tokens / batch), PLAIN_RATES[settings.optimizer]
     if settings.optimizer == "muon":
         # Random steps add up as the square root of their number, so a longer run takes smaller ones.
         rate = max(rate, BOLD_RATE * (SHORT_RUN / max(SHORT_RUN, epochs * steps_an_epoch)) ** 0.5)
     rate /= spec.hidden_size**0.5
-    anchors = _anchors(settings, spec)
-    repeats = epochs * anchors  # How often a round from one position is trained.
-    hyper = Hyperparameters(
+    hyper = _with_blocks(Hyperparameters(), settings, spec, SCARCE_BLOCKS if wanted > MOST_EPOCHS else BLOCKS)
+    repeats = epochs * hyper.anchors  # How often a round from one position is trained.
+    hyper = replace(
+        hyper,
         epochs=epochs,
-        anchors=anchors,
         batch_tokens=batch,
         learning_rate=rate,
         momentum=0.9,

@@ -44,7 +44,7 @@ def prepare(shape: dict):
     settings = HeadSettings(kind=shape["kind"], aux_layers=LAYERS, draft_vocab_size=len(ids), **norms)
     spec = design_head(settings, tensors.spec)
     method = Hyperparameters(
-        unroll=shape["steps"], anchors=shape["anchors"], step_decay=shape["step_decay"], freeze_output=True
+        unroll=shape["steps"], anchors=shape["anchors"], block_decay=shape["block_decay"], freeze_output=True
     )
     weights = {
         name: x.float() for name, x in kind_of(spec).new_weights(spec, tensors, ids, method, []).items()

@@ -12,7 +12,7 @@ from eagle_train.records import Hyperparameters
 from tests.support.blocks import DFLASH, DSPARK
 from tests.support.synthetic import random_tokens, sample
 
-METHOD = Hyperparameters(anchors=0.25, step_decay=0.7)
+METHOD = Hyperparameters(anchors=0.25, block_decay=0.7)
 
 
 @pytest.mark.parametrize(

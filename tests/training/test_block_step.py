@@ -17,7 +17,7 @@ from tests.support.blocks import DFLASH, DSPARK, MIXED, random_block_head
 from tests.support.dense_blocks import DenseBlocks, dense_block_loss
 from tests.support.synthetic import LATENT, YARN, output_layer, random_tokens, sample
 
-METHOD, DRAW = Hyperparameters(anchors=0.4, step_decay=0.7, state_loss=3.0), 5
+METHOD, DRAW = Hyperparameters(anchors=0.4, block_decay=0.7, state_loss=3.0), 5
 SYSTEM, TURN = random_tokens(9, 0), random_tokens(22, 1)
 SAMPLES = [
     (SYSTEM + TURN, 14),
@@ -71,7 +71,7 @@ def oracle(head, samples, method=METHOD):
         rounds = zip(*blocks.drawn(member.key, rows, DRAW, head.spec, method), strict=True)
         rounds = [(int(anchor), int(k)) for anchor, k in rounds]
         results.append(
-            dense_block_loss(head, output_layer(), member, rounds, method.step_decay, method.state_loss)
+            dense_block_loss(head, output_layer(), member, rounds, method.block_decay, method.state_loss)
         )
     return tuple(map(sum, zip(*results, strict=True)))
 
@@ -101,7 +101,7 @@ def test_top_logprobs_with_a_bucket_for_the_rest(tops):
 
 def test_every_anchor_with_whole_blocks_and_no_state_loss_up_to_the_cap(monkeypatch):
     monkeypatch.setattr(blocks, "MOST_ANCHORS", 16)  # One reply has just as many live rows, and one has more.
-    (head, samples), method = case("dspark"), Hyperparameters(anchors=1.0, step_decay=1.0)
+    (head, samples), method = case("dspark"), Hyperparameters(anchors=1.0, block_decay=1.0)
     assert_same(head, fast(head, samples, method), oracle(head, samples, method))
 
 
@@ -136,7 +136,7 @@ def test_slots_on_each_side_of_the_most_whose_layers_are_kept(monkeypatch, beyon
 def test_the_teacher_is_asked_once_for_a_row_and_the_last_mlp_sees_only_drafts(monkeypatch):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1 << 20)
     (head, samples), asked, seen = case("dflash"), [], []
-    objective = objective_of(head, Hyperparameters(anchors=1.0, step_decay=1.0))
+    objective = objective_of(head, Hyperparameters(anchors=1.0, block_decay=1.0))
     batch, targets = pack(samples), objective._targets
     monkeypatch.setattr(objective, "_targets", lambda *at: asked.extend(at[1].tolist()) or targets(*at))
     for layer in head.layers:

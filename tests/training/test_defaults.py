@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 
 from eagle_train import InputError
+from eagle_train.drafts.kinds import meta_head
 from eagle_train.recipe.model import Recipe, TrainSettings
 from eagle_train.records import GroupedSpec, Hyperparameters
 from eagle_train.training.defaults import hyperparameters_for, unrecorded_hyperparameters
+from tests.support.blocks import DSPARK
 from tests.support.synthetic import SPEC
 
 PLAIN = Hyperparameters(batch_tokens=1000, sorted_steps=10)
@@ -79,3 +81,21 @@ def test_a_continued_head_gets_no_aid_unless_asked():
     with pytest.raises(InputError, match="as wide as the target"):
         recipe = Recipe().changed(head=head, train={"state_loss": 1.0})
         hyperparameters_for(recipe, replace(SPEC, target_hidden_size=32), 1e5)
+
+
+@pytest.mark.parametrize("sections", [{}, {"train": {"epochs": 2}}, {"store": {"max_gb": 1.0}}])
+def test_a_block_draft_has_every_anchor_and_shorter_blocks_where_ten_epochs_are_too_few(sections):
+    spec = replace(DSPARK, hidden_size=512, target_hidden_size=512)
+    tokens = sum(weight.numel() for weight in meta_head(spec).inner().values()) / 5
+    scarce, ample = (hyperparameters_for(Recipe().changed(**sections), spec, tokens / n) for n in (11, 10))
+    assert (scarce.anchors, scarce.block_decay, ample.anchors, ample.block_decay) == (1, 0.5, 0.5, 0.8)
+
+
+@pytest.mark.parametrize("head", [{}, {"init": "old"}])
+@pytest.mark.parametrize("key", ["anchors", "block_decay"])
+def test_a_block_drafts_keys_win_and_are_refused_for_eagle3(key, head):
+    assert (
+        getattr(hyperparameters_for(Recipe().changed(head=head, train={key: 0.3}), DSPARK, 100), key) == 0.3
+    )
+    with pytest.raises(InputError, match=f"train.{key} does not apply to head.kind=eagle3"):
+        method(1e5, head=head, train={key: 0.3})

@@ -89,7 +89,7 @@ def draft_shares(spec: BlockSpec, hyper: Hyperparameters) -> NDArray[np.float64]
     Late drafts matter less, as a round seldom reaches them. Leaving them out of some blocks weighs them down
     at less cost than a weight would. And since a slot sees the later ones, it trains the draft for every k.
     """
-    return hyper.step_decay ** np.linspace(0, min(spec.drafts - 1, DECAYED_STEPS), spec.drafts)
+    return hyper.block_decay ** np.linspace(0, min(spec.drafts - 1, DECAYED_STEPS), spec.drafts)
 
 
 def anchor_count(rows: int, hyper: Hyperparameters) -> int:
