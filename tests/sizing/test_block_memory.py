@@ -12,6 +12,7 @@ from eagle_train.ops import flex
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Hyperparameters
 from eagle_train.sizing import memory
+from eagle_train.training.defaults import SCARCE_BLOCKS
 from eagle_train.training.objective import Objective
 from tests.support.lengths import K3_DSPARK, QWEN_DSPARK
 from tests.support.peaks import Peak, flex_kernel
@@ -65,6 +66,13 @@ CASES = {
     "dflash-continued": (QWEN_DFLASH, Hyperparameters(), 2000, [500] * 3),
     "dspark-continued": (QWEN_DSPARK, Hyperparameters(), 2000, [500]),
     "k3-chat": (replace(K3_DSPARK, intermediate_size=14_336), replace(METHOD, anchors=0.5), 2000, [128] * 32),
+    "k3-scarce": (
+        replace(K3_DSPARK, intermediate_size=14_336),
+        replace(METHOD, **SCARCE_BLOCKS),
+        2000,
+        [128] * 32,
+    ),
+    "dflash-scarce": (replace(QWEN_DFLASH, block_size=8), replace(METHOD, **SCARCE_BLOCKS), 2000, [128] * 32),
     "k3-agent": (K3_DSPARK, METHOD, 96_000, [512] * 8),
     "k3-longest": (K3_DSPARK, METHOD, LONGEST[0], LONGEST[1:]),
 }

@@ -1,9 +1,10 @@
 """Which blocks of a packed batch are computed, and how long each is. All of it is worked out on the host.
 
-B is the number of blocks, S the slots of the longest, M the slots of all, and D those whose drafts are wanted.
+M is the number of slots in all blocks, and D those whose drafts are wanted.
 """
 
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.packing import PackedBatch
+from eagle_train.ops.attention import widen
 from eagle_train.ops.devices import queued_on
 from eagle_train.ops.loss import Targets, TargetsOf
 from eagle_train.records import Hyperparameters
@@ -33,36 +35,44 @@ def _on(device: torch.device, *arrays: NDArray[np.generic]) -> list[Tensor]:
 class Blocks:
     """Their slots lie end to end, without padding."""
 
+    counts: dict[int, int]
+    """How many blocks there are of each size, from the smallest."""
     anchors: Tensor
     """[M] for each slot, the live row whose token is its block's anchor."""
     slots: Tensor
     """[M] each slot's place in its block."""
-    filled: Tensor
-    """[B, S] bool: the places that each block has."""
     places: Tensor
-    """[M] where each slot is in a flattened [B, S]."""
+    """[M] where each slot is once the blocks are sorted by size."""
     wanted: Tensor
     """[D] indices among the M. The last layer needs only keys and values of the others."""
 
     @classmethod
-    def of(
-        cls, anchors: Integers, sizes: Integers, longest: int, wanted: Integers, device: torch.device
-    ) -> "Blocks":
-        filled = np.arange(longest) < sizes[:, None]
-        block, slots = filled.nonzero()
-        return cls(*_on(device, anchors[block], slots, filled, block * longest + slots, wanted))
+    def of(cls, anchors: Integers, sizes: Integers, wanted: Integers, device: torch.device) -> "Blocks":
+        block, slots = (np.arange(sizes.max()) < sizes[:, None]).nonzero()
+        places = sizes[block].argsort(kind="stable").argsort()
+        counts = dict(sorted(Counter(sizes.tolist()).items()))
+        return cls(counts, *_on(device, anchors[block], slots, places, wanted))
 
     @classmethod
     def whole(cls, anchors: Integers, k: int, idle_slots: int, device: torch.device) -> "Blocks":
         """Each has k drafts, and all are wanted."""
         size = k + idle_slots
         wanted = np.arange(len(anchors) * size).reshape(-1, size)[:, idle_slots:].flatten()
-        return cls.of(anchors, np.full_like(anchors, size), size, wanted, device)
+        return cls.of(anchors, np.full_like(anchors, size), wanted, device)
 
-    def padded(self, x: Tensor, places: Tensor) -> Tensor:
-        """[places, ...] -> [B, S, ...], with zeros."""
-        whole = x.new_zeros(self.filled.numel(), *x.shape[1:])
-        return whole.index_copy_(0, places, x).unflatten(0, self.filled.shape)
+    def by_size(self, x: Tensor, places: Tensor) -> list[Tensor]:
+        """[places, heads, width] -> [blocks, heads, size, width] for each size, with zeros at the other places.
+
+        They are in at least float32, and are copies: a view that is kept for a gradient would keep all the others.
+        """
+        whole = x.new_zeros(len(self.places), *x.shape[1:]).index_put_((places,), x)
+        parts, dtype = whole.split([size * count for size, count in self.counts.items()]), widen(x[:0]).dtype
+        return [
+            part.unflatten(0, (-1, size))
+            .transpose(1, 2)
+            .to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for part, size in zip(parts, self.counts, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -125,4 +135,4 @@ def to_train(batch: PackedBatch, spec: BlockSpec, hyper: Hyperparameters) -> tup
     weights = (lengths / np.repeat(counts, counts))[block]
     rows = anchors[block] + steps
     labelled = Labelled(rows, *_on(device, steps, rows, weights))
-    return Blocks.of(anchors, sizes, spec.block_size, slots, device), labelled
+    return Blocks.of(anchors, sizes, slots, device), labelled

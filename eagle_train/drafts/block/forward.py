@@ -10,7 +10,7 @@ from eagle_train.drafts.block.blocks import Blocks
 from eagle_train.drafts.block.network import ALL, Layer, Network
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.packing import PackedBatch
-from eagle_train.ops.attention import Attention, widen
+from eagle_train.ops.attention import Attention
 from eagle_train.ops.chunks import in_chunks
 from eagle_train.ops.visibility import Visibility
 
@@ -25,22 +25,25 @@ def most_slots_kept(spec: BlockSpec) -> int:
     return MOST_KEPT // (spec.num_hidden_layers * spec.intermediate_size)
 
 
+def _within_blocks(layer: Layer, lse: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """For blocks of one size: the share of each slot's attention that goes to the context, and what the rest gives."""
+    place, by_key_head = torch.arange(k.shape[2], device=k.device), (*k.shape[:2], -1)
+    scores = (q.reshape(*by_key_head, q.shape[-1]) @ k.mT).view(*q.shape[:3], -1)
+    scores = scores.masked_fill(~layer.sees(place[:, None] - place), -torch.inf)
+    share, weights = torch.cat([lse, scores], -1).softmax(-1).tensor_split([1], -1)
+    within = (weights.reshape(*by_key_head, len(place)) @ v).view(*q.shape[:3], -1)
+    return share.transpose(1, 2).flatten(0, 1), within.transpose(1, 2).flatten(0, 1)
+
+
 def _with_own_block(
     out: Tensor, lse: Tensor, own: Sequence[Tensor], blocks: Blocks, asking: Tensor, layer: Layer
 ) -> Tensor:
     """Extend the attention over the context by the slots' `own` queries, from the places `asking`, keys and values."""
-    q, k, v = (
-        widen(blocks.padded(*x)) for x in zip(own, (asking, blocks.places, blocks.places), strict=True)
-    )
-    by_key_head, place = (k.shape[2], -1), torch.arange(k.shape[1], device=k.device)
-    seen = blocks.filled[:, None, None, None] & layer.sees(place[:, None] - place)[:, None, None]
-    scores = torch.einsum("bimgd,bjmd->bimgj", q.unflatten(2, by_key_head), k).masked_fill(~seen, -torch.inf)
-    shares = torch.cat([blocks.padded(lse, asking).unflatten(2, by_key_head)[..., None], scores], -1).softmax(
-        -1
-    )
-    within = torch.einsum("bimgj,bjmd->bimgd", shares[..., 1:], v)
-    share, within = (x.flatten(0, 1).index_select(0, asking) for x in (shares[..., :1], within))
-    return torch.addcmul(within, share, out.unflatten(1, by_key_head)).flatten(1, 2)
+    places = asking, asking, blocks.places, blocks.places
+    groups = map(blocks.by_size, (lse[..., None], *own), places)
+    parts = zip(*map(partial(_within_blocks, layer), *groups), strict=True)
+    share, within = (torch.cat(each).index_select(0, asking) for each in parts)
+    return torch.addcmul(within, share, out)
 
 
 def over(head: Network, batch: PackedBatch, kernel: Attention) -> Callable[[Blocks], Tensor]:

@@ -12,9 +12,7 @@ from eagle_train.ops.loss import chunk_rows
 from eagle_train.records import Hyperparameters, LatentSpec
 
 
-def _layer_bytes(
-    head: Network, blocks: float, slots: float, rows: int, size: int, on_gpu: bool
-) -> list[float]:
+def _layer_bytes(head: Network, slots: float, rows: int, size: int, on_gpu: bool) -> list[float]:
     """What one layer keeps for its gradients, and the most that its own passes add to that."""
     spec, shapes, norm = head.spec, head.spec.attention_shapes, NORM_BYTES + size
     queries, keys, values = (heads * each for heads, each in shapes)
@@ -25,15 +23,14 @@ def _layer_bytes(
         query_norm, key_norm = norm * (shape.q_lora_rank or 0), norm * shape.kv_lora_rank
 
     own, mlp = queries + keys + values, size * spec.intermediate_size
-    slot = 2 * norm * spec.hidden_size + 4 * mlp + query_norm + key_norm + padded[0] + size * own
+    slot = 2 * norm * spec.hidden_size + 4 * mlp + query_norm + key_norm + padded[0]
     slot += (size + (size if on_gpu else 4)) * outputs
-    # Within its block, attention is in float32, and every block is as long as the longest.
-    places = blocks * spec.block_size
-    kept = slots * slot + places * 4 * (own + 2 * heads * spec.block_size)
+    # Within its block, attention is in float32.
+    kept = slots * (slot + 4 * (own + 2 * heads * spec.block_size))
     entries = rows * (padded[1] + padded[2])
     return [
         kept + entries + rows * key_norm,
-        max(entries, 2 * slots * mlp, places * 4 * (own + outputs)),
+        max(entries, 2 * slots * mlp, slots * 4 * (own + outputs)),
     ]
 
 
@@ -41,7 +38,7 @@ def _bytes(head: Network, hyper: Hyperparameters, blocks: float, rows: int, size
     """At the worst of the loss, the backward pass's two ends, and the context's recomputation."""
     spec, drafts = head.spec, blocks * float(draft_shares(head.spec, hyper).sum())
     width, layers, slots = spec.hidden_size, spec.num_hidden_layers, drafts + blocks * spec.idle_slots
-    layer, passing = _layer_bytes(head, blocks, slots, rows, size, on_gpu)
+    layer, passing = _layer_bytes(head, slots, rows, size, on_gpu)
     fusing = (NORM_BYTES + size) * width + size * spec.aux_width * (size != 2)
     long = rows > CONTEXT_CHUNK
     again = long or slots > most_slots_kept(spec)
