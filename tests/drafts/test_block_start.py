@@ -82,6 +82,15 @@ def test_the_markov_head_starts_with_what_the_last_token_says(attention, rank):
     assert first_drafts_right(spec, by_anchor=True) > 0.95
 
 
+def test_the_markov_head_has_half_of_it_only_where_the_attention_has_the_other_half():
+    sizes = []
+    for heads in (1, 2):
+        spec = replace(DSPARK, **SIZES | {"attention": GroupedSpec(heads, 64)})
+        weights = new_weights(spec, target(), torch.arange(TOKENS), FITTED, [telling(400, 0, by_anchor=True)])
+        sizes.append(weights["markov_head.markov_w1.weight"].float().norm().item())
+    assert sizes[0] == pytest.approx(2 * sizes[1], rel=0.01)
+
+
 def test_a_dflash_starts_with_what_the_anchor_says():
     assert first_drafts_right(replace(DFLASH, **SIZES), by_anchor=True) > 0.95
 

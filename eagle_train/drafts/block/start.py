@@ -70,7 +70,7 @@ def _fitted(
     to_state = ANCHOR_SHARE * torch.eye(spec.hidden_size)
     if not regression.empty:
         of_aux, of_anchor = regression.solve(groups).tensor_split([spec.aux_width])
-        if spec.markov_rank and not spec.latent:
+        if spec.markov_rank and not spec.latent and spec.attention_shapes[1][0] > 1:
             of_anchor = of_anchor / 2  # The Markov head and the attention each add it.
         undo = undoing(weights["norm.weight"]).to(aux)
         fc = of_aux * undo
