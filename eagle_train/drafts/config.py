@@ -58,6 +58,8 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
     notes = section(config, "eagle_train", where) or {"version": HEAD_VERSION}
     check_version(repository.require("config.json"), notes.get("version"), HEAD_VERSION)
     name, architecture = notes.get("target", ""), notes.get("target_architecture", "")
+    if not isinstance(notes.get("trained_context"), int | None):
+        raise InputError(f"{where}: trained_context is not a whole number", "Correct config.json.")
     if is_speculators(config):
         verifier = section(section(config, "speculators_config", where), "verifier", where)
         if not isinstance(classes := verifier.get("architectures") or [""], list):
@@ -68,7 +70,7 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
         check_fit(spec, target, where)
         name, architecture = target.repository.name, target.architecture
     return HeadConfig(
-        spec, name, str(architecture or ""), notes.get("trained_context"), notes.get("target_mark")
+        spec, str(name or ""), str(architecture or ""), notes.get("trained_context"), notes.get("target_mark")
     )
 
 

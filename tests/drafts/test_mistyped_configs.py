@@ -26,7 +26,8 @@ def test_it_is_read_or_refused_with_the_heads_name(target, tmp_path, kind, layou
     ):
         (tmp_path / "config.json").write_text(json.dumps(config))
         try:
-            read_head_config(tmp_path, None).as_json()
+            read = read_head_config(tmp_path, None)
+            assert type(read.target) is str and read.trained_context is None and read.as_json()
         except InputError as error:
             refusals.append(str(error))
     assert len(refusals) > 50 and [each for each in refusals if str(tmp_path) not in each] == []
