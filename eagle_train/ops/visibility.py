@@ -8,6 +8,7 @@ from torch import Tensor
 
 QUERY_TILE = 128
 KEY_TILE = 512
+"""On a CPU, so that a tile's scores stay in its cache. Elsewhere each tile costs launches, and has four times as many."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Visibility:
             near = self.ends[: int(rows.max()) + 1] > rows.min()
             if self.window is not None:
                 near &= self.positions[: len(near)] > self.positions[rows].min() - self.window
-            for keys in near.nonzero().flatten().split(KEY_TILE):
+            for keys in near.nonzero().flatten().split(KEY_TILE if rows.is_cpu else 4 * KEY_TILE):
                 hidden = ~self.allows(indices[queries, None], keys)
                 first, last = int(keys[0]), int(keys[-1])
                 span = slice(first, last + 1) if last - first + 1 == len(keys) else keys
