@@ -149,7 +149,7 @@ class TrainSettings(Section):
     block_decay: float | None = Field(None, gt=0, le=1)
     """Of the training blocks that have a draft, the share that also have the next. At 1, every block is full."""
     step_decay: float = Field(0.8, gt=0, le=1)
-    """Each of an EAGLE-3 head's steps counts this much in the loss, relative to the step before."""
+    """Each step's loss counts this much, relative to the step before. If changed, it is `block_decay`'s default."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the inner matrices, and leaves norms and the output layer to AdamW."""
     learning_rate: float | None = Field(None, gt=0)

@@ -18,8 +18,9 @@ def schedule_of(run: StoredRun, spec: HeadSpec) -> tuple[Hyperparameters, Schedu
     """The hyperparameters with which training began, and its steps."""
     settings, recorded = run.recipe.train, run.start().get("method")
     examples = splits.training_examples(run, settings)
+    # Where `block_decay` is not recorded, `step_decay` served for it.
     hyper = (
-        Hyperparameters(**recorded)
+        Hyperparameters(**{"block_decay": settings.step_decay, **recorded})
         if recorded
         else unrecorded_hyperparameters(settings, spec, epoch_tokens(examples))
     )

@@ -5,7 +5,6 @@ import math
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.packing import BatchShape
 from eagle_train.recipe.model import Recipe
-from eagle_train.records import Hyperparameters
 from eagle_train.sizing import memory
 from eagle_train.sizing.workload import Workload
 from eagle_train.store.eight_bit import BLOCK
@@ -15,11 +14,8 @@ from eagle_train.training.sharing import CONTEXT_ROW_COST
 
 BYTES_AN_ID, BYTES_A_REQUEST = 6, 500
 """In the journal and the store together. A shared prefix has its ids once."""
-
-
-def _hyperparameters(recipe: Recipe, spec: HeadSpec, workload: Workload | None) -> Hyperparameters:
-    """Traffic that is not known is taken to be scarce, which needs the most memory."""
-    return hyperparameters_for(recipe, spec, workload.epoch_tokens if workload else 0)
+SCARCE_AND_AMPLE = 0, 10**12
+"""Tokens in an epoch. Where the traffic is not known, the defaults for either may need the more memory."""
 
 
 def aux_bytes(recipe: Recipe, spec: HeadSpec) -> int:
@@ -38,14 +34,14 @@ def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec, stored: int =
 
 def weights_bytes(recipe: Recipe, spec: HeadSpec, target: TargetSpec) -> int:
     """The target's tensors, the first and the exported head, the best checkpoint and the recent ones."""
-    total, trained, optimizer = memory.parameter_counts(spec, _hyperparameters(recipe, spec, None))
+    total, trained, optimizer = memory.parameter_counts(spec, hyperparameters_for(recipe, spec, 0))
     tensors = 2 * target.vocab_size * target.hidden_size * (1 if target.tied else 2)
     return tensors + (2 + 2) * total + 4 * (trained + optimizer * recipe.compute.keep_checkpoints)
 
 
 def steps(recipe: Recipe, spec: HeadSpec, workload: Workload) -> tuple[int, int]:
     """The run's steps, and the supervised tokens in each."""
-    hyper = _hyperparameters(recipe, spec, workload)
+    hyper = hyperparameters_for(recipe, spec, workload.epoch_tokens)
     # A step is filled until it passes its size, so by half a reply more.
     size = hyper.batch_tokens + workload.reply_tokens // max(2 * workload.requests, 1)
     return math.ceil(hyper.epochs * workload.epoch_tokens / size), size
@@ -62,5 +58,8 @@ def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, rank
         )
         context, longest = workload.longest_prompt + round(live * prompts), workload.longest_reply
     shapes = BatchShape(live, live + context), BatchShape(longest, longest + context, alone=True)
-    hyper = _hyperparameters(recipe, spec, workload)
-    return max(memory.peak_bytes(recipe, spec, hyper, rows, ranks, on_gpu) for rows in shapes)
+    amounts = [workload.epoch_tokens] if workload else SCARCE_AND_AMPLE
+    methods = [hyperparameters_for(recipe, spec, tokens) for tokens in amounts]
+    return max(
+        memory.peak_bytes(recipe, spec, hyper, rows, ranks, on_gpu) for hyper in methods for rows in shapes
+    )

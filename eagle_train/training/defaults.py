@@ -40,6 +40,8 @@ def _with_blocks(
 ) -> Hyperparameters:
     given = {key: value for key in defaults if (value := getattr(settings, key))}
     if spec.drafts:
+        if settings.step_decay != TrainSettings().step_decay:
+            given.setdefault("block_decay", settings.step_decay)
         return replace(hyper, **{**defaults, **given})
     if given:
         raise InputError(f"train.{min(given)} does not apply to head.kind={spec.kind}", "Leave it unset.")

@@ -12,6 +12,7 @@ from eagle_train.ops import flex
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Hyperparameters
 from eagle_train.sizing import memory
+from eagle_train.sizing.estimate import memory_bytes
 from eagle_train.training.defaults import SCARCE_BLOCKS
 from eagle_train.training.objective import Objective
 from tests.support.lengths import K3_DSPARK, QWEN_DSPARK
@@ -130,3 +131,12 @@ def test_the_longest_sample_fits_80_gb_and_scoring_takes_no_more_than_its_step(s
         < 1.05 * counted(score, *one_part)
         < three[0].head.step_bytes(METHOD, rows, 2, True)
     )
+
+
+def test_without_traffic_the_estimate_covers_the_longer_blocks_of_ample_traffic():
+    def planned(**train):
+        return memory_bytes(
+            Recipe().changed(train={"anchors": 1.0, **train}), QWEN_DSPARK, None, 8, on_gpu=True
+        )
+
+    assert planned(block_decay=0.5) < 0.9 * planned(block_decay=0.8) < planned()

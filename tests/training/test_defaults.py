@@ -99,3 +99,9 @@ def test_a_block_drafts_keys_win_and_are_refused_for_eagle3(key, head):
     )
     with pytest.raises(InputError, match=f"train.{key} does not apply to head.kind=eagle3"):
         method(1e5, head=head, train={key: 0.3})
+
+
+@pytest.mark.parametrize("tokens", [100, 1e9])
+def test_a_changed_step_decay_sets_the_blocks_lengths_unless_they_have_their_own(tokens):
+    for train, want in ({"step_decay": 1.0}, 1.0), ({"step_decay": 1.0, "block_decay": 0.6}, 0.6):
+        assert hyperparameters_for(Recipe().changed(train=train), DSPARK, tokens).block_decay == want
