@@ -1,7 +1,6 @@
 """Work out the hyperparameters that a recipe leaves unset. A run records them, so it resumes as it began."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -35,17 +34,14 @@ SCARCE_BLOCKS = {"anchors": 1.0, "block_decay": 0.5}
 """As many labels, where even the most epochs are too few: no first draft is left out, and rounds seldom get far."""
 
 
-def _with_blocks(
-    hyper: Hyperparameters, settings: TrainSettings, spec: HeadSpec, defaults: Mapping[str, Any]
-) -> Hyperparameters:
-    given = {key: value for key in defaults if (value := getattr(settings, key))}
-    if spec.drafts:
-        if settings.step_decay != TrainSettings().step_decay:
-            given.setdefault("block_decay", settings.step_decay)
-        return replace(hyper, **{**defaults, **given})
-    if given:
-        raise InputError(f"train.{min(given)} does not apply to head.kind={spec.kind}", "Leave it unset.")
-    return hyper
+def _blocks(settings: TrainSettings, spec: HeadSpec, defaults: dict[str, float]) -> dict[str, Any]:
+    """The defaults that only a block draft has."""
+    if not spec.drafts:
+        if key := next((key for key in defaults if getattr(settings, key)), None):
+            raise InputError(f"train.{key} does not apply to head.kind={spec.kind}", "Leave it unset.")
+        return {}
+    changed = settings.step_decay != TrainSettings().step_decay
+    return defaults | {"block_decay": settings.step_decay} if changed else defaults
 
 
 def _batch(tokens: float) -> int:
@@ -61,7 +57,7 @@ def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparamet
 def _plain(settings: TrainSettings, spec: HeadSpec, batch: int) -> Hyperparameters:
     """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's."""
     rate = PLAIN_RATES[settings.optimizer] / spec.hidden_size**0.5
-    hyper = _with_blocks(Hyperparameters(batch_tokens=batch, learning_rate=rate), settings, spec, BLOCKS)
+    hyper = Hyperparameters(batch_tokens=batch, learning_rate=rate, **_blocks(settings, spec, BLOCKS))
     return _with_given(hyper, settings)
 
 
@@ -87,10 +83,11 @@ def _for_a_new_head(
         # Random steps add up as the square root of their number, so a longer run takes smaller ones.
         rate = max(rate, BOLD_RATE * (SHORT_RUN / max(SHORT_RUN, epochs * steps_an_epoch)) ** 0.5)
     rate /= spec.hidden_size**0.5
-    hyper = _with_blocks(Hyperparameters(), settings, spec, SCARCE_BLOCKS if wanted > MOST_EPOCHS else BLOCKS)
-    repeats = epochs * hyper.anchors  # How often a round from one position is trained.
-    hyper = replace(
-        hyper,
+    blocks = _blocks(settings, spec, SCARCE_BLOCKS if wanted > MOST_EPOCHS else BLOCKS)
+    anchors = settings.anchors or blocks.get("anchors", 1)
+    repeats = epochs * anchors  # How often a round from one position is trained.
+    hyper = Hyperparameters(
+        **blocks,
         epochs=epochs,
         batch_tokens=batch,
         learning_rate=rate,
