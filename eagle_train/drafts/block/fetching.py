@@ -29,6 +29,11 @@ MASKS = 8
 SLOTS, DISTANCES, STEPS = 4, 512, 200
 
 
+def anchor_heads(spec: BlockSpec) -> int:
+    """How many of the key heads fetch the anchor."""
+    return 0 if spec.latent else spec.attention_shapes[1][0] // 2
+
+
 @torch.enable_grad()
 def _query(spec: BlockSpec, width: int, *, of_anchor: bool) -> Tensor:
     """[d]. It turns the first drafts to the newest row, or to the anchor and earlier slots, in a context of any length.
@@ -81,7 +86,7 @@ def fetching_newest_row(
     """
     (n, width), (m, _), _ = spec.attention_shapes
     masks = mask.expand(1 + len(anchors) // MASKS, -1)
-    slots, split = torch.cat([anchors, masks]), m - m // 2
+    slots, split = torch.cat([anchors, masks]), m - anchor_heads(spec)
     names = "q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"
     changed = {
         name: weights[name].float() for name in (f"layers.0.self_attn.{part}.weight" for part in names)

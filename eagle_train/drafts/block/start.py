@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from eagle_train.drafts.block.fetching import fetching_newest_row
+from eagle_train.drafts.block.fetching import anchor_heads, fetching_newest_row
 from eagle_train.drafts.block.head import BlockHead
 from eagle_train.drafts.block.spec import BlockSpec
 from eagle_train.drafts.start import Regression, live_states, random_weights, silenced, undoing
@@ -70,7 +70,7 @@ def _fitted(
     to_state = ANCHOR_SHARE * torch.eye(spec.hidden_size)
     if not regression.empty:
         of_aux, of_anchor = regression.solve(groups).tensor_split([spec.aux_width])
-        if spec.markov_rank and not spec.latent and spec.attention_shapes[1][0] > 1:
+        if spec.markov_rank and anchor_heads(spec):
             of_anchor = of_anchor / 2  # The Markov head and the attention each add it.
         undo = undoing(weights["norm.weight"]).to(aux)
         fc = of_aux * undo
