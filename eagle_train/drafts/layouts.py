@@ -30,6 +30,10 @@ def flat_keys(spec: HeadSpec) -> dict[str, Any]:
     }
 
 
+def refusal(what: str, where: str) -> HeadError:
+    return HeadError(f"{where} uses {what}, and eagle-train's head has no such form", NEW_HEAD, "unsupported")
+
+
 def section(config: Mapping[str, Any], name: str, where: str) -> Mapping[str, Any]:
     if not isinstance(keys := config.get(name) or {}, Mapping):
         raise HeadError(f"{where}: {name} is not an object", "Correct config.json.", "unsupported")

@@ -5,8 +5,8 @@ from typing import Any
 
 from eagle_train.drafts.block import layers
 from eagle_train.drafts.block.spec import BlockSpec, DFlashSpec, DSparkSpec
-from eagle_train.drafts.block.unsupported import refusal, refuse_other_arithmetic
-from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys, section
+from eagle_train.drafts.block.unsupported import refuse_other_arithmetic
+from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys, refusal, section
 from eagle_train.errors import InputError
 from eagle_train.ops.rope import read_rope
 from eagle_train.records import GroupedSpec

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagle_train.drafts.block.spec import BlockSpec
-from eagle_train.drafts.block.unsupported import refusal
-from eagle_train.drafts.layouts import section
+from eagle_train.drafts.layouts import refusal, section
 from eagle_train.errors import InputError
 from eagle_train.target.spec import positive
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from eagle_train.drafts.block import flat, layers
 from eagle_train.drafts.block.spec import BlockSpec
-from eagle_train.drafts.block.unsupported import refusal, refuse_other_arithmetic
-from eagle_train.drafts.layouts import section, speculators_keys
+from eagle_train.drafts.block.unsupported import refuse_other_arithmetic
+from eagle_train.drafts.layouts import refusal, section, speculators_keys
 from eagle_train.errors import InputError
 from eagle_train.target.spec import positive
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle_train.drafts.layouts import NEW_HEAD, section
-from eagle_train.errors import HeadError
+from eagle_train.drafts.layouts import refusal, section
 
 ONLY_AS = {
     "hidden_act": "silu",
@@ -45,10 +44,6 @@ ONLY_OFF = (
     "mla_use_qk_norm",
 )
 SECTIONS = "eagle_config", "dflash_config", "dspark_config"
-
-
-def refusal(what: str, where: str) -> HeadError:
-    return HeadError(f"{where} uses {what}, and eagle-train's head has no such form", NEW_HEAD, "unsupported")
 
 
 def _others(keys: Mapping[str, Any]) -> Iterator[str]:

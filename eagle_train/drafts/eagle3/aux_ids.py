@@ -6,6 +6,7 @@ We count as vLLM does. SGLang adds 1 to the nested ids, by a rule that depends o
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from eagle_train.drafts.layouts import section
 from eagle_train.errors import InputError
 from eagle_train.progress import log
 from eagle_train.records import Finding
@@ -42,7 +43,7 @@ def read_aux_layers(config: Mapping[str, Any], target: TargetSpec | None, where:
         return top
     if target is None:
         raise InputError(f"{where}: its aux layers depend on the target", "Pass --target.")
-    if not (nested := _listed(config.get("eagle_config") or {}, where)):
+    if not (nested := _listed(section(config, "eagle_config", where), where)):
         return target.engine_aux_layers
     layers = as_sglang_reads(nested, target)
     log.warning(
@@ -55,7 +56,9 @@ def read_aux_layers(config: Mapping[str, Any], target: TargetSpec | None, where:
 
 def misread(config: Mapping[str, Any], trained: tuple[int, ...], target: TargetSpec) -> Iterator[Finding]:
     """Where an engine would take other layers from this config than those that the head was trained on."""
-    top, nested = (_listed(part, "The head") for part in (config, config.get("eagle_config") or {}))
+    top, nested = (
+        _listed(part, "The head") for part in (config, section(config, "eagle_config", "The head"))
+    )
     default = target.engine_aux_layers
     read = {"vLLM": top or default, "SGLang": as_sglang_reads(nested, target) if nested else default}
     for engine, layers in read.items():

@@ -5,8 +5,7 @@ from typing import Any
 
 from eagle_train.drafts.eagle3 import aux_ids
 from eagle_train.drafts.eagle3.spec import NORM_OPTIONS, Eagle3Spec
-from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys, section
-from eagle_train.errors import HeadError
+from eagle_train.drafts.layouts import NEW_HEAD, SIZES, flat_keys, refusal, section
 from eagle_train.ops.rope import read_rope
 from eagle_train.records import GroupedSpec, LatentSpec
 from eagle_train.target.spec import TargetSpec, positive, read_latent
@@ -59,11 +58,7 @@ def _refuse_other_arithmetic(config: Mapping[str, Any], where: str) -> None:
     if len(set(config.get("layer_types") or [])) > 1:
         other.append("a sliding window on only some layers")
     if other:
-        raise HeadError(
-            f"{where} uses {other[0]}, and eagle-train's head has no such form",
-            NEW_HEAD,
-            "unsupported",
-        )
+        raise refusal(other[0], where)
 
 
 def read_config(config: Mapping[str, Any], target: TargetSpec | None, where: str) -> Eagle3Spec:
