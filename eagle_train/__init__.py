@@ -1,4 +1,4 @@
-"""Train an EAGLE-3, DFlash or DSpark draft head on your own LLM traffic.
+"""Train an EAGLE-3, DFlash, DSpark or MTP draft head on your own LLM traffic.
 
 The names in `__all__` are the public interface: one function for each command, and two errors. Submodules
 are internal, and may change in any release.
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from eagle_train.errors import EagleTrainError, InputError
 
 if TYPE_CHECKING:
+    from eagle_train.commands.compare import compare
     from eagle_train.commands.diagnose import diagnose
     from eagle_train.commands.distill import capture, distill, regenerate, train
     from eagle_train.commands.evaluate import evaluate
@@ -26,6 +27,7 @@ __all__ = [
     "EagleTrainError",
     "InputError",
     "capture",
+    "compare",
     "diagnose",
     "distill",
     "evaluate",

@@ -30,6 +30,10 @@ class HeadError(InputError):
         self.code = code
 
 
+class LacksLayers(InputError):
+    """The teacher cannot give the states of some layers that were asked for."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

@@ -173,6 +173,8 @@ class Features:
     """[G, Ht], after the final norm."""
     log_norm: Tensor | None = None
     """[G] float32, the log-sum-exp of the logits over the whole vocabulary."""
+    layers: tuple[int, ...] = ()
+    """Those in `aux`, where they may be more than one head's."""
 
     def aux_rows(self, start: int, stop: int) -> list[Tensor]:
         """The pieces of `aux`, cut to a range of positions. There is at least one."""
@@ -229,6 +231,7 @@ class Hyperparameters:
     state_loss: float = 0.0
     fitted_start: bool = False
     freeze_output: bool = False
+    freeze_experts: bool = True
     anchors: float = 1.0
     block_decay: float = 0.8
     sorted_steps: int | None = None

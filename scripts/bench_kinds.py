@@ -133,7 +133,9 @@ class Bench(ExitStack):
         keys, recipe = [request.key for request in requests], self.recipe
         name = digest([keys, scorer.head.spec.aux_layers, recipe.target.model, recipe.generate.max_tokens])
         if not (path := self.arguments.out / f"{name}.pt").exists():
-            with Replies(recipe.changed(server={"urls": [self.plain.url]}), scorer) as replies:
+            with Replies(
+                recipe.changed(server={"urls": [self.plain.url]}), self.tensors, [scorer]
+            ) as replies:
                 samples = sorted(replies.read(keys, requests), key=lambda sample: sample.key)
             with atomic(path) as file:
                 torch.save(samples, file)

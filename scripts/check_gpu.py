@@ -32,9 +32,10 @@ MOST_OF_THE_TIME = 0.4
 """The share that one command may take, so that one which hangs leaves time for the others."""
 MAKE_THE_TARGET = """
 import pathlib, sys
-from tests.support import tiny
+from tests.support import mtp, tiny
 folder, rows = pathlib.Path(sys.argv[1]), list(tiny.conversations(240))
 tiny.save_llama(folder / "target", num_hidden_layers=5, max_position_embeddings=16384)
+mtp.save_target(folder / "mtp", "deepseek_v3")
 for row in rows[::10]:
     row |= {"temperature": 1.0, "top_p": 0.9}
 rows[1]["messages"][0]["content"] = "A prompt of over 8,192 tokens. " * 270
@@ -171,6 +172,16 @@ def block_draft(check: Check, kind: str, *options: object) -> dict:
     return {"acceptance_length": report["acceptance_length"], "steps": len(losses)}
 
 
+def mtp_layer(check: Check) -> dict:
+    """A random one, with experts and MLA."""
+    data = "--target", check.folder / "mtp/target", "--traffic", check.folder / "chat.jsonl", "--limit", 60
+    options = "--set=head.kind=mtp", "--set=train.batch_tokens=128", "--max-tokens", 16, "--epochs", 1
+    report = check.command("distill", *data, *options, "--nproc", RANKS, "--out", check.folder / "tuned")
+    losses = check.losses("tuned")
+    assert losses[-1] < losses[0] and report["runtime"]["status"] == "passed", (losses, report["runtime"])
+    return {"acceptance_length": report["acceptance_length"], "steps": len(losses)}
+
+
 COMMANDS = {
     "target": target,
     "distill": distill,
@@ -181,6 +192,7 @@ COMMANDS = {
     "dspark": lambda check: block_draft(check, "dspark", "--nproc", RANKS, "--set=compute.zero_stage=2"),
     "verify dspark": lambda check: verify(check, check.folder / "dspark/head"),
     "dflash": lambda check: block_draft(check, "dflash", "--nproc", 1, "--set=head.sliding_window=32"),
+    "mtp": mtp_layer,
 }
 
 

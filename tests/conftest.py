@@ -76,3 +76,24 @@ def run_of(tmp_path_factory, long_run):
         return folder
 
     return lambda kind: long_run if kind == "eagle3" else made(kind)
+
+
+@pytest.fixture(scope="session")
+def mtp_target(tmp_path_factory):
+    """A family's tiny target with an MTP layer. Tests must not change it."""
+    from tests.support import mtp
+
+    return cache(lambda family: mtp.save_target(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def mtp_run(tmp_path_factory, mtp_target):
+    """The random MTP layer of a tiny GLM-4.5, fine-tuned at the defaults. Its traffic lies beside it."""
+    import eagle_train
+    from tests.support import tiny
+
+    folder = tmp_path_factory.mktemp("tuned")
+    traffic = tiny.write_traffic(folder / "chat.jsonl", tiny.conversations(400, seed=1))
+    options = {"target": mtp_target("glm4_moe"), "traffic": traffic, "max_tokens": 20}
+    eagle_train.distill(out=folder / "run", settings={"head.kind": "mtp"}, **options)
+    return folder / "run"

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 RESAMPLES = 2000
+FEWEST_CONVERSATIONS = 10
+"""With fewer, an interval is too narrow to decide by."""
 
 Group = tuple[str, Sequence[int]]
 """A conversation, and the drafts accepted in each round of one of its replies."""

@@ -14,6 +14,7 @@ from eagle_train.records import Features, Split
 from eagle_train.run import splits
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.states import RunStates
+from eagle_train.store.layers import with_layers
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.training.backend import compute_dtype
 from eagle_train.training.objective import kernel_for
@@ -47,7 +48,9 @@ class Scorer:
         self, stored: StoredHead, tensors: TargetTensors, compute: ComputeSettings, every_k: bool = False
     ) -> None:
         self.tensors, self.compute, self.every_k = tensors, compute, every_k
-        self.head = stored.build(tensors)
+        # In float32, an MTP layer's stacked experts would take twice the memory only to be cast back.
+        experts = {name: each.dtype for name, each in stored.weights.items() if each.dim() == 3}
+        self.head = stored.build(tensors, None if own_device().type == "cpu" else experts)
         """It stays on the CPU."""
         self._warned = False
 
@@ -78,6 +81,7 @@ class Scorer:
         """`spec` takes the place of the head's own."""
         spec = spec or self.head.spec
         ks = ks_to_compare(spec, k) if self.every_k else [k]
+        samples = (with_layers(spec.aux_layers, sample) for sample in samples)
         return [scored for members in batches(samples) for scored in self._batch(members, ks, spec)]
 
 

@@ -13,6 +13,7 @@ import typer
 from eagle_train.cli import options as o
 from eagle_train.cli import show
 from eagle_train.cli.common import execute, explained
+from eagle_train.cli.comparison import comparison
 from eagle_train.cli.options import REQUIRED, argument, option, switch
 from eagle_train.errors import InputError
 
@@ -40,7 +41,7 @@ def _root(
     # The deepspeed launcher passes this.
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,
 ) -> None:
-    """Train an EAGLE-3, DFlash or DSpark draft head on your own LLM traffic, and prove it before you deploy it."""
+    """Train an EAGLE-3, DFlash, DSpark or MTP draft head on your own LLM traffic, and prove it before you deploy it."""
 
 
 def command(
@@ -74,7 +75,7 @@ for stage, text in STAGES.items():
         text,
         partial(execute, stage, show.distill if stage == "distill" else show.stage),
         option("out", Path, "--out RUN", "The run's folder.", REQUIRED),
-        (o.RECIPE_FIRST, o.TRAFFIC, o.TARGET, o.SERVER, o.INIT),
+        (o.RECIPE_FIRST, o.TRAFFIC, o.TARGET, o.SERVER, o.INIT, o.INCUMBENT),
         option("replay", list[str], "--replay PATH", "Older traffic to mix in, against forgetting. Repeats."),
         (o.FROM, o.LIMIT, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
     )
@@ -82,7 +83,7 @@ command(
     "plan",
     "Show the head that distill would make, the vLLM commands, and the disk and memory needed.",
     partial(execute, "plan", show.plan),
-    (o.RECIPE_FIRST, o.TARGET, o.TRAFFIC, o.INIT),
+    (o.RECIPE_FIRST, o.TARGET, o.TRAFFIC, o.INIT, o.INCUMBENT),
     option("out", Path, "--out RUN", "Where the run would go. Nothing is written.", Path()),
     option(
         "sample", int, "--sample N", "Have the target answer N requests, to measure its replies.", 0, min=0
@@ -107,11 +108,19 @@ command(
 )
 command(
     "eval",
-    "Measure a head's acceptance on some traffic, counting rounds as vLLM does.",
+    "Measure a head's acceptance on some traffic, counting rounds as vLLM does. Without HEAD, time a server.",
     partial(execute, "evaluate", show.evaluation),
-    (o.HEAD, o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM),
-    option("report", Path, "--report FILE", "Also write this HTML report."),
+    (o.HEAD.replace(default=None), o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM, o.REPORT, o.INCUMBENT),
+    option("save", Path, "--save FILE", "Keep the server's measurement, for a later --against."),
+    option("against", str, "--against FILE_OR_URL", "The incumbent's server, or its saved measurement."),
     (o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
+)
+command(
+    "compare",
+    "Score several drafts on the same replies, asking the target once.",
+    partial(execute, "compare", comparison),
+    argument("drafts", list[str], "DRAFT...", "Heads of any kind, mtp for the target's own layer, or ngram."),
+    (o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM, o.REPORT, o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
 )
 command(
     "verify",

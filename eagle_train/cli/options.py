@@ -29,13 +29,17 @@ def switch(name: str, flag: str, text: str) -> Parameter:
     return option(name, bool, flag, text, False)
 
 
-HEAD = argument("head", str, "HEAD", "A head's folder or Hub id.")
+HEAD = argument("head", str, "HEAD", "A head's folder or Hub id, or mtp for the target's own layer.")
 RECIPE_FIRST = argument("recipe", str, "RECIPE", "A YAML file, or a built-in recipe's name.", None)
 RECIPE = option("recipe", str, "--recipe RECIPE", "A YAML file, or a built-in recipe's name.")
 TARGET = option("target", str, "--target MODEL", "The served model: a folder or a Hub id.")
 TRAFFIC = option("traffic", list[str], "--traffic PATH", "Logs: a file, folder or glob. Repeats.")
 SERVER = option("server", list[str], "--server URL", "A vLLM server of the target. Repeats.")
 INIT = option("init", str, "--init HEAD", "Continue this head.")
+INCUMBENT = option(
+    "incumbent", str, "--incumbent DRAFT", "What you serve today. By default the target's MTP layer."
+)
+REPORT = option("report", Path, "--report FILE", "Also write this HTML report.")
 FROM = option("from_run", Path, "--from RUN", "Reuse this run's replies and states.")
 LIMIT = option("limit", int, "--limit N", "Sample this many conversations.")
 K = option("k", int, "-k N", "Drafts in a round. 3 by default.")

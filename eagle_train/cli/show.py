@@ -78,6 +78,18 @@ def _verdict(result: Result) -> dict[str, Any]:
     }
 
 
+def _incumbent(result: Result) -> dict[str, Any]:
+    incumbent = result.get("incumbent")
+    if not incumbent or incumbent["row"] == "old_head":
+        return {}
+    if not (row := result["comparison"].get("incumbent")):
+        return {"Incumbent": f"{incumbent['name']}, not scored. {incumbent['obstacle']}"}
+    low, high = row["gain_interval"]
+    return {
+        "Incumbent": f"{row['acceptance_length']:.3f} for {incumbent['name']}; the gain is {low:+.2f} to {high:+.2f}"
+    }
+
+
 def _sampling(result: Result) -> dict[str, Any]:
     parts = (f"{count:,} at temperature {value}" for value, count in result.get("sampling", {}).items())
     return {"Sampling": ", ".join(parts) or None}
@@ -97,6 +109,7 @@ def distill(result: Result) -> str:
         **_sampling(result),
         **acceptance(result),
         "Old head": old and f"{old['test']:.3f}",
+        **_incumbent(result),
         "On replay": f"{result['replay_acceptance_length']:.3f}"
         if "replay_acceptance_length" in result
         else None,
@@ -112,9 +125,21 @@ def distill(result: Result) -> str:
 def _server(result: Result) -> dict[str, Any]:
     if "server" not in result:
         return {}
-    rows = {"Counted by the server": acceptance(result["server"])["Acceptance length"]}
+    servers = {
+        "Counted by the server": result["server"],
+        "Counted by the incumbent's": result.get("incumbent_server", {}),
+    }
+    rows = {
+        label: acceptance(each)["Acceptance length"] for label, each in servers.items() if "rounds" in each
+    }
+    if "incumbent" in result.get("servers", {}):
+        rows = {
+            "The head's server": result["servers"]["head"],
+            "The incumbent's": result["servers"]["incumbent"],
+        } | rows
     for row in result["speed"]:
-        beside = f", {row['speedup']:.2f} times the plain server's" if "speedup" in row else ""
+        others = {"speedup": "the plain server's", "incumbent_speedup": "the incumbent's"}
+        beside = "".join(f", {row[key]:.2f} times {whose}" for key, whose in others.items() if key in row)
         rows[f"Concurrency {row['concurrency']}"] = f"{row['tokens_per_second']:,.0f} tokens/s{beside}"
     return rows
 
@@ -126,6 +151,7 @@ def evaluation(result: Result) -> str:
     if "replies" not in result:
         return sections(table(_server(result)), findings(result))
     rows = acceptance(result) | {
+        **_incumbent(result),
         "By context": buckets("by_context"),
         "By reply position": buckets("by_reply_position"),
         "Replies": f"{result['replies']:,}; {result['replies_cut']:,} cut by the token limit",
@@ -175,13 +201,13 @@ def verification(result: Result) -> str:
 
 
 def plan(result: Result) -> str:
-    config, estimates = result["head_config"], result["estimates"]
+    estimates = result["estimates"]
     bound = "" if estimates.get("replies_measured", True) else " at most"
     rows = {
-        "Head": f"{config['architectures'][0]}, {estimates['parameters'] / 1e6:,.0f} million parameters",
+        "Head": f"{result['kind']}, {estimates['parameters'] / 1e6:,.0f} million parameters",
         "Aux layers": result["aux_layers"],
-        "Rope": config["rope_parameters"],
-        "Context": f"{config['max_position_embeddings']:,}",
+        "Rope": result["rope"],
+        "Context": f"{result['context']:,}",
         "States": f"{estimates['bytes_per_token']:,} bytes a token",
         "Disk": f"{estimates['disk_bytes'] / 1e9:,.2f} GB"
         + (bound if "steps" in estimates else ", before any traffic"),

@@ -85,7 +85,7 @@ def _later_stages(
     folder, training = run.folder, last in ("train", "report")
     if not finished(run, Stage.DATA):
         if training and streams_from_a_launched_server(run.recipe):
-            server = managed_server(run.recipe, run.target, run.spec.aux_layers, folder)
+            server = managed_server(run.recipe, run.target, run.all_layers, folder)
             run.use_server(stack.enter_context(server))
         make_data(run, requests, states=last != "regenerate")
     if not training:

@@ -1,97 +1,118 @@
-"""`eval`: a head's acceptance on some traffic."""
+"""`eval`: a head's acceptance on some traffic, and a server's speed."""
 
-import os
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any, Unpack
 
-from eagle_train.assess.figures import acceptance_findings
+from eagle_train.assess.baseline import Baseline
+from eagle_train.assess.figures import acceptance_findings, approximation_findings
 from eagle_train.assess.replies import Replies
 from eagle_train.assess.report.appraisal import appraise
 from eagle_train.assess.report.judgement import judged, write_report
 from eagle_train.assess.report.notes import Notes
-from eagle_train.assess.scorer import Scorer, unwatched
-from eagle_train.assess.serving import against_server
+from eagle_train.assess.report.page import page_path
+from eagle_train.assess.scorer import Scorer, Watch, unwatched
+from eagle_train.assess.selection import Selection, selected
+from eagle_train.assess.servers.contest import Contest
+from eagle_train.assess.servers.prediction import against_server
+from eagle_train.assess.servers.roles import find_roles
+from eagle_train.drafts.config import locate
 from eagle_train.drafts.folder import read_head, weight_findings
 from eagle_train.errors import InputError
 from eagle_train.progress import log, waiting
+from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options, listed
-from eagle_train.records import Request
-from eagle_train.run import splits
+from eagle_train.recipe.vllm import Vllm
+from eagle_train.records import Finding
 from eagle_train.run.attempt import settings_to_score
-from eagle_train.run.index import IndexedRequest
-from eagle_train.run.sampling import announce, mix, sampling_findings
+from eagle_train.run.incumbent import find_incumbent
+from eagle_train.run.sampling import mix, sampling_findings
 from eagle_train.run.settings import serving_vllm
-from eagle_train.traffic import open_traffic
+from eagle_train.target.spec import TargetSpec
+from eagle_train.training.scoring import Scored
 
 
-def _page(report: Location) -> Path:
-    page = Path(report).expanduser().resolve()
-    if page.suffix != ".html" or page.is_dir() or not os.access(page.parent, os.W_OK):
-        raise InputError(
-            f"Cannot write the report to {page}", "Give --report an .html file in a folder that exists."
+def _check(recipe: Recipe, traffic: Locations, *, head: bool, page: bool, contest: bool) -> None:
+    if not recipe.server.urls and not head:
+        raise InputError("There is nothing to measure", "Give a HEAD, or a --server.")
+    if not recipe.server.urls and contest:
+        raise InputError("--save and --against concern a server", "Pass --server.")
+    if recipe.server.urls and not listed(traffic):
+        raise InputError("A run keeps no text to send to --server", "Pass --traffic too.")
+    if page and not head:
+        raise InputError("A report concerns a head", "Give a HEAD, or leave out --report.")
+
+
+def _scored(
+    scorer: Scorer, replies: Replies, chosen: Selection, watch: Watch, contest: Contest
+) -> tuple[dict[str, Any], list[Scored], list[Finding]]:
+    """On the server that has the head, if there is one."""
+    if replies.recipe.server.urls and (roles := find_roles(scorer, replies, chosen.unanswered, contest.url)):
+        found = against_server(
+            roles, scorer, replies, chosen.unanswered, len(chosen.keys), watch, contest.saved
         )
-    return page
+        return found.result, found.scores, found.findings + contest.keep(found.measurement)
+    if contest.file or contest.url or contest.saved:
+        raise InputError(
+            "No --server has a head to time", "Add the head's server. Or to measure this one, leave out HEAD."
+        )
+    k = replies.recipe.eval.k
+    scores = scorer.score(watch(replies.read(chosen.keys, chosen.requests()), k), k)
+    return replies.figures(scores, k), scores, []
+
+
+def _baseline(head: Location, recipe: Recipe, target: TargetSpec, vllm: Vllm) -> Baseline | None:
+    incumbent = find_incumbent(recipe, target, vllm)
+    return Baseline(incumbent, vllm) if incumbent and incumbent.place != locate(head, target) else None
 
 
 @waiting("`eval` to finish")
 def evaluate(
-    head: Location,
+    head: Location | None = None,
     *,
     traffic: Locations = (),
     recipe: Location | None = None,
     from_run: Location | None = None,
     report: Location | None = None,
+    save: Location | None = None,
+    against: Location | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Any]:
     """Score every request in `traffic`. With only `from_run`, score that run's test split.
 
-    `report` names an HTML file to write, and adds its figures to the result.
+    `report` names an HTML file to write, and adds its figures to the result. `save` names a file for the server's
+    measurement, and `against` is such a file of the incumbent's server, or that server's URL. Without `head`,
+    only the server is measured.
     """
-    page = None if report is None else _page(report)
+    page = None if report is None else page_path(report)
     source, settings, tensors = settings_to_score(recipe, options, from_run, traffic)
-    if settings.server.urls and not listed(traffic):
-        raise InputError("A run keeps no text to send to --server", "Pass --traffic too.")
-    stored, target = read_head(head, tensors), tensors.spec
-    scorer, spec = Scorer(stored, tensors, settings.compute, every_k=bool(page)), stored.config.spec
-    notes = Notes()
-    watch = notes.watch if page else unwatched
+    _check(settings, traffic, head=head is not None, page=bool(page), contest=bool(save or against))
+    target, vllm, notes = tensors.spec, serving_vllm(settings, source), Notes()
+    stored = None if head is None else read_head(head, tensors, vllm=vllm)
 
-    with Replies(settings, scorer, source) as replies:
-        requests: Callable[[], Iterable[Request]] = tuple
-        if source and not listed(traffic):
-            keys = splits.keys(source, "test")
-            index = {key: source.index.find(key) for key in keys}
-        else:
-            as_sent = bool(source and source.ignores_served_sampling)
-            found = replies.enter_context(
-                open_traffic(listed(traffic), settings.traffic, hold_out=False, as_sent=as_sent)
-            )
-            index = {each.key: IndexedRequest.of(each, settings, target) for each in found.requests()}
-            keys, requests = list(index), found.requests
-        announce(index[key].temperature for key in keys)
-        if settings.server.urls and (speculation := replies.teacher.speculation):
-            result, scores, findings = against_server(
-                speculation,
-                replies,
-                lambda: (replace(each, logged_reply=None) for each in requests()),
-                len(keys),
-                watch,
-            )
-        else:
-            scores = scorer.score(watch(replies.read(keys, requests()), settings.eval.k), settings.eval.k)
-            result, findings = replies.figures(scores, settings.eval.k), []
+    with selected(settings, target, source, traffic) as chosen:
+        contest = Contest.of(save, against, chosen, settings, tensors)
+        settings = contest.with_its_server(settings)
+        if head is None or stored is None:
+            return contest.server_alone(settings, tensors, chosen)
+        scorer, spec = Scorer(stored, tensors, settings.compute, every_k=bool(page)), stored.config.spec
+        baseline = _baseline(head, settings, target, vllm) if page or options.get("incumbent") else None
+        with Replies(settings, tensors, [scorer], source) as replies:
+            watch = baseline.beside(replies, notes.watch) if baseline else notes.watch if page else unwatched
+            result, scores, findings = _scored(scorer, replies, chosen, watch, contest)
 
-    result["sampling"] = mix(index[key].temperature for key in replies.keys or keys)
+    result["sampling"] = mix(chosen.index[key].temperature for key in replies.keys or chosen.keys)
     if scores:
+        findings += approximation_findings(scores, spec, "this head")
         findings = acceptance_findings(scores, result["k"], stored.config.trained_context) + findings
+    scored = notes.replies(scores, chosen.index.__getitem__) if page or baseline else []
+    if baseline and scores:
+        baseline.settle(replies, len(scores))
+        findings += baseline.findings()
+    if scored:
+        result |= appraise(scored, result["k"], spec, target, baseline=baseline)
     if not (page and scores):
         if page:
             log.warning("Without states nothing was scored, so no report is written.")
         return result | {"findings": list(map(asdict, findings + sampling_findings(settings, target)))}
-    scored = notes.replies(scores, index.__getitem__)
     result["findings"] = list(map(asdict, weight_findings(stored, tensors) + findings))
-    result |= appraise(scored, result["k"], spec, target)
-    result = judged(result, head, settings, target, spec, serving_vllm(settings, source))
-    return write_report(page, result, scored, settings, target)
+    return write_report(page, judged(result, head, settings, target, spec, vllm), scored, settings, target)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eagle_train.drafts.config import read_head_config
+from eagle_train.drafts.config import locate, read_head_config
 from eagle_train.drafts.folder import read_head
 from eagle_train.drafts.interface import Layout
 from eagle_train.drafts.kinds import kind_of
@@ -36,7 +36,8 @@ def export(
     if layout not in ("flat", "speculators"):
         raise InputError(f"There is no layout {layout!r}", "Use flat or speculators.")
     folder = Path(out).expanduser().resolve()
-    config = read_head_config(head, None if target is None else read_target(target))
+    spec = None if target is None else read_target(target)
+    config = read_head_config(head, spec)
     kind = kind_of(config.spec)
     if not config.target_architecture and kind.config_needs_target(config.spec):
         raise InputError("How SGLang counts this head's aux layers depends on the target", "Pass --target.")
@@ -44,7 +45,7 @@ def export(
     try:
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty", "Choose a new --out.")
-        stored = read_head(head, None, config)
+        stored = read_head(locate(head, spec), None, config)
         if layout == "speculators" and stored.own_embedding is None and kind.speculators_needs_embedding:
             stored = replace(stored, own_embedding=_embedding(target or config.target))
         folder.parent.mkdir(parents=True, exist_ok=True)

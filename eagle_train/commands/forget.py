@@ -9,7 +9,7 @@ from eagle_train.errors import InputError
 from eagle_train.files import remove
 from eagle_train.progress import log, waiting
 from eagle_train.recipe.options import Location, listed
-from eagle_train.run.folder import StoredRun, locked
+from eagle_train.run.folder import INCUMBENT_FOLDER, StoredRun, locked
 from eagle_train.run.status import set_training_aside
 from eagle_train.store.keys import as_text
 from eagle_train.teacher.served.managed import STATES_FOLDER
@@ -35,6 +35,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
         opened.mend_tokens()
         # Samples that the index no longer names cannot be told from this conversation's, so they go too.
         opened.store.keep_only(kept.keys)
+        remove(opened.folder / INCUMBENT_FOLDER)  # The next report asks the target for these again.
         opened.journal.keep_only(kept.keys)
         remove(folder / STATES_FOLDER)
         earlier = set_training_aside(opened) if erased and opened.training_began else None

@@ -10,16 +10,17 @@ import torch
 
 from eagle_train.drafts import vocabulary
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.drafts.config import HeadConfig, design_head
-from eagle_train.drafts.kinds import meta_head
-from eagle_train.engines.command_checks import command_findings
+from eagle_train.drafts.config import HeadConfig, design_head, names_shipped, with_origin
+from eagle_train.drafts.kinds import kind_of, meta_head
+from eagle_train.engines.command_checks import command_findings, extraction_obstacle
 from eagle_train.engines.command_lines import extraction_line, serve_command
 from eagle_train.engines.findings import engine_findings
 from eagle_train.errors import InputError
 from eagle_train.progress import log, waiting
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
-from eagle_train.records import Sample
+from eagle_train.records import Finding, Sample
+from eagle_train.run.incumbent import Incumbent, further_layers, run_incumbent
 from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm
@@ -80,6 +81,29 @@ def _size_up(
     return workload, vocabulary.sized(spec, recipe.head, distinct), check
 
 
+def _incumbent_findings(
+    incumbent: Incumbent | None, obstacle: InputError | None, token_bytes: int, all_bytes: int
+) -> list[Finding]:
+    if incumbent is None or not (incumbent.spec or incumbent.obstacle):
+        return []
+    parts, fix = (
+        [f"The report's baseline is {incumbent.title}."],
+        "If you serve another draft, name it with --incumbent. For none, name ngram.",
+    )
+    if reason := incumbent.obstacle or obstacle:
+        parts += [
+            f"It cannot be scored. {reason}",
+            'The verdict is "do not ship" until `eval --against` has timed both.',
+        ]
+        return [Finding("incumbent", "warning", " ".join(parts), fix)]
+    if token_bytes:
+        in_all = f", about {all_bytes / 1e9:,.2f} GB in all" if all_bytes else ""
+        parts.append(f"Its states take {token_bytes:,} more bytes for each token of the test split{in_all}.")
+    if names_shipped(incumbent.name):
+        parts.append(f"--set head.kind={incumbent.name} fine-tunes it.")
+    return [Finding("incumbent", "info", " ".join(parts), fix)]
+
+
 @waiting("`plan` to finish")
 def plan(
     recipe: Location | None = None,
@@ -93,7 +117,7 @@ def plan(
 
     Replies are taken to run to their token limit, unless `sample` has the target answer that many requests.
     """
-    settings = resolve(recipe, options)
+    settings = with_origin(resolve(recipe, options))
     target, folder = sampled_target(settings, target_of(settings)), Path(out).expanduser().resolve()
     vllm = serving_vllm(settings)
     designed = spec = design_head(settings.head, target, vllm)
@@ -101,12 +125,20 @@ def plan(
     if listed(traffic):
         with open_traffic(listed(traffic), settings.traffic, hold_out=True) as found:
             workload, spec, check = _size_up(found, max(sample, 0), settings, target, spec)
-    disk = estimate.weights_bytes(settings, spec, target) + (
-        estimate.data_bytes(settings, workload, spec) if workload else 0
+    incumbent = run_incumbent(settings, target, vllm, spec, config_only=True)
+    further = further_layers(incumbent, spec)
+    obstacle = extraction_obstacle(settings, target, further)
+    token_bytes, all_bytes = estimate.incumbent_bytes(settings, workload, replace(spec, aux_layers=further))
+    disk = (
+        all_bytes
+        + estimate.weights_bytes(settings, spec, target)
+        + (estimate.data_bytes(settings, workload, spec) if workload else 0)
     )
     estimates: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in meta_head(spec).parameters()),
         "bytes_per_token": estimate.aux_bytes(settings, spec) + 2 * spec.target_hidden_size,
+        "incumbent_bytes_per_token": token_bytes,
+        "incumbent_bytes": all_bytes,
         "disk_bytes": disk,
         "ranks": ranks,
         "memory_bytes_per_gpu": estimate.memory_bytes(settings, spec, workload, ranks, on_gpu=True),
@@ -125,15 +157,23 @@ def plan(
         + capacity.memory_findings(settings, spec, workload)
         + (idle_findings(settings, spec, workload.examples) if workload else [])
         + prompt_findings(check)
+        + kind_of(spec).place_findings(head := Repository(str(folder / "head")), vllm)
+        + _incumbent_findings(incumbent, obstacle, token_bytes, all_bytes)
     )
     return {
         "head_config": HeadConfig.for_target(designed, target).as_json(),
         "aux_layers": list(spec.aux_layers),
+        "kind": spec.kind,
+        "rope": spec.rope.parameters(),
+        "context": spec.max_position_embeddings,
+        "incumbent": incumbent and incumbent.name,
         "vllm_version": vllm.version,
         "estimates": estimates,
         "prompt_check": check,
-        "extraction_command": extraction_line(settings, target, spec.aux_layers),
-        "serve_command": serve_command(settings, target, Repository(str(folder / "head")), spec),
+        "extraction_command": extraction_line(
+            settings, target, spec.aux_layers + (() if obstacle else further)
+        ),
+        "serve_command": serve_command(settings, target, head, spec),
         # Nothing has failed yet, so `plan` only warns.
         "findings": [
             asdict(replace(f, severity="warning") if f.severity == "error" else f) for f in findings

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Unpack
 
 from eagle_train.assess.lossless import check_lossless, lossless_findings
 from eagle_train.assess.replies import Replies
 from eagle_train.assess.scorer import Scorer
-from eagle_train.assess.serving import against_server
+from eagle_train.assess.servers.prediction import against_server
+from eagle_train.assess.servers.roles import find_roles
 from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import StoredHead, read_head, weight_findings
 from eagle_train.engines.command_checks import command_findings
@@ -58,20 +60,20 @@ def _on_the_server(
                 wrong.extend(wrong_tokens(tensors.logits(sample.final), reply))
             yield sample
 
-    with Replies(recipe, Scorer(stored, tensors, recipe.compute)) as replies:
-        if (speculation := replies.teacher.speculation) is None:
+    scorer, requests = Scorer(stored, tensors, recipe.compute), partial(_greedy, found)
+    with Replies(recipe, tensors, [scorer]) as replies:
+        if (roles := find_roles(scorer, replies, requests)) is None:
             message = "No --server is speculating, or none shows its counters at /metrics."
             fix = "Start it with the serve command of `plan` or `distill`."
             return {}, [Finding("server_mismatch", "error", message, fix)]
-        result, _, findings = against_server(
-            speculation, replies, lambda: _greedy(found), found.summary["requests"], checked
-        )
+        served = against_server(roles, scorer, replies, requests, found.summary["requests"], checked)
+    findings = served.findings
     if not wrong:
         findings.append(
             Finding("not_run", "info", "Without the final states, the served tokens were not checked.")
         )
     findings += lossless_findings(wrong, "Try vLLM without the head, and report it to vLLM.")
-    return result | {"max_model_len": speculation.context}, findings
+    return served.result | {"max_model_len": roles.head.context}, findings
 
 
 @waiting("`verify` to finish")
@@ -90,12 +92,12 @@ def verify(
     `ok` is false if any finding is an error, and `complete` is false if a check could not run.
     """
     settings = resolve(recipe, options, under=DEFAULTS)
-    target = target_of(settings)
+    target, vllm = target_of(settings), serving_vllm(settings)
     result: dict[str, Any] = {}
     findings: list[Finding] = []
     spec = None
     try:
-        config = read_head_config(head, target)
+        config = read_head_config(head, target, vllm)
         spec = config.spec
         if not config_only:
             tensors = read_tensors(target)
@@ -110,7 +112,6 @@ def verify(
         findings.append(Finding(error.code, "error", f"{error.cause}.", error.fix))
     if spec:
         served_context = max_model_len or result.get("max_model_len")
-        vllm = serving_vllm(settings)
         checked = config_findings(head, spec, target, served_context, draft_max_model_len, vllm)
         checked += command_findings(settings, target, spec, vllm=vllm, extraction=False)
         findings = for_any_engine(checked, vllm) + findings

@@ -52,6 +52,11 @@ class HeadSpec:
         return None
 
     @property
+    def exact_context(self) -> int | None:
+        """Past this many tokens, our arithmetic is not the engines'. None if it always is."""
+        return None
+
+    @property
     def aux_width(self) -> int:
         return len(self.aux_layers) * self.target_hidden_size
 
@@ -164,6 +169,11 @@ class Head(nn.Module, ABC):
     def inner(self) -> dict[str, nn.Parameter]:
         """The parameters that do not have a row for each token. Muon takes the matrices among them."""
         return {name: weight for name, weight in self.named_parameters() if weight is not self.lm_head.weight}
+
+    def trained(self, hyper: Hyperparameters) -> dict[str, nn.Parameter]:
+        """The parameters that training changes."""
+        frozen = self.lm_head.weight if hyper.freeze_output else None
+        return {name: weight for name, weight in self.named_parameters() if weight is not frozen}
 
     def loss_steps(self, hyper: Hyperparameters) -> int:
         """The S of the states that it gives `fused_loss`, for the check at start-up."""

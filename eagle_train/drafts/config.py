@@ -1,5 +1,6 @@
 """What a head is: read from its `config.json`, or designed from a recipe."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,17 +8,19 @@ from typing import Any
 from eagle_train.drafts import vocabulary
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.interface import Layout
-from eagle_train.drafts.kinds import KINDS, kind_in, kind_of
+from eagle_train.drafts.kinds import KINDS, SHIPPED, kind_in, kind_of
 from eagle_train.drafts.layouts import is_speculators, section
 from eagle_train.errors import HeadError, InputError
 from eagle_train.files import check_version
 from eagle_train.progress import log
-from eagle_train.recipe.model import HeadSettings
+from eagle_train.recipe.model import HeadSettings, Recipe
 from eagle_train.recipe.vllm import RECENT, Vllm
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 
 HEAD_VERSION = 1
+NGRAM = "ngram"
+"""The draft that needs no head."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,38 @@ class HeadConfig:
         return config | {"eagle_train": {"version": HEAD_VERSION, **notes}}
 
 
-def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfig:
-    """With a target, also check that the head fits it."""
-    repository = Repository.at(source)
+def _is_word(source: str | Path, words: Container[str]) -> bool:
+    """A head's folder of that name comes first."""
+    return source in words and not Path(source, "config.json").exists()
+
+
+def names_shipped(source: str | Path) -> bool:
+    return _is_word(source, SHIPPED)
+
+
+def names_ngram(source: str | Path) -> bool:
+    return _is_word(source, [NGRAM])
+
+
+def locate(source: str | Path | Repository, target: TargetSpec | None) -> Repository:
+    """Where a head's files are."""
+    if isinstance(source, Repository):
+        return source
+    if not names_shipped(source):
+        return Repository.at(source)
+    if target is None:
+        raise InputError(f"`{source}` means a layer of the target, and no target was named", "Pass --target.")
+    if not (kind := SHIPPED[str(source)]).declared(target.config):
+        cause = f"The config of {target.repository} declares no {kind.title} layer"
+        raise InputError(cause, "Use a draft of another kind.")
+    return target.repository
+
+
+def read_head_config(
+    source: str | Path | Repository, target: TargetSpec | None, vllm: Vllm = RECENT
+) -> HeadConfig:
+    """With a target, also check that the head fits it. `vllm` is the one that serves it."""
+    repository = locate(source, target)
     config, where = repository.json("config.json"), f"The head {repository}"
     kind = kind_in(config, where)
     notes = section(config, "eagle_train", where) or {"version": HEAD_VERSION}
@@ -65,7 +97,7 @@ def read_head_config(source: str | Path, target: TargetSpec | None) -> HeadConfi
         if not isinstance(classes := verifier.get("architectures") or [""], list):
             raise InputError(f"{where}: the verifier's architectures are not a list", "Correct config.json.")
         name, architecture = verifier.get("name_or_path") or "", classes[0]
-    spec = kind.with_files(kind.read_config(config, target, where), repository)
+    spec = kind.as_served(kind.with_files(kind.read_config(config, target, where), repository), vllm)
     if target is not None:
         check_fit(spec, target, where)
         name, architecture = target.repository.name, target.architecture
@@ -91,6 +123,13 @@ def check_fit(spec: HeadSpec, target: TargetSpec, where: str) -> None:
             "Use distinct layers in that range (head.aux_layers), or a head that was made for this target.",
             "aux_layers",
         )
+
+
+def with_origin(recipe: Recipe) -> Recipe:
+    """A kind that ships with the target starts from there."""
+    if recipe.head.init or (kind := recipe.head.kind) not in SHIPPED:
+        return recipe
+    return recipe.changed(head={"init": kind if names_shipped(kind) else recipe.target.model})
 
 
 def design_head(settings: HeadSettings, target: TargetSpec, vllm: Vllm = RECENT) -> HeadSpec:

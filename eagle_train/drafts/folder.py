@@ -1,7 +1,7 @@
 """Read a head folder from any trainer, and write one that both engines load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle_train.drafts.base import Head, HeadSpec
-from eagle_train.drafts.config import HeadConfig, read_head_config
-from eagle_train.drafts.interface import Layout, Output
+from eagle_train.drafts.config import HeadConfig, locate, read_head_config
+from eagle_train.drafts.interface import Layout, Output, Shipped
 from eagle_train.drafts.kinds import kind_of, meta_head
 from eagle_train.errors import HeadError
 from eagle_train.files import atomic, write_json
 from eagle_train.progress import log
+from eagle_train.recipe.vllm import RECENT, Vllm
 from eagle_train.records import Finding
 from eagle_train.target.repository import Repository
 from eagle_train.target.tensors import TargetTensors
 from eagle_train.target.weights import Weights
 
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
-UNUSED = "verifier_", "rotary_emb."
-"""Tensors, by part of their name, that trainers leave in their files and engines skip."""
+VALUES_AT_ONCE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class StoredHead:
     """Only where it is not the target's."""
     borrows_output: bool = False
     """The output layer is the target's, and the file leaves it out. Read without a target, so does `weights`."""
+    stored: Mapping[str, Tensor] = field(default_factory=dict)
+    """The tensors that it was read from, if it is to be written in their form."""
+    trained: frozenset[str] = frozenset()
+    """The weights that have changed since."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,11 +51,11 @@ class StoredHead:
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> "StoredHead":
         """These in place of its own, and in its type."""
-        weights = self.weights | {name: value.to(self.dtype) for name, value in weights.items()}
         return replace(
             self,
-            weights=weights,
-            borrows_output=self.borrows_output and weights[OUTPUT] is self.weights[OUTPUT],
+            weights=self.weights | {name: value.to(self.dtype) for name, value in weights.items()},
+            borrows_output=self.borrows_output and OUTPUT not in weights,
+            trained=self.trained.union(weights),
         )
 
     def borrowing(self, target: TargetTensors) -> "StoredHead":
@@ -61,9 +65,13 @@ class StoredHead:
             return self
         return replace(self, weights=self.weights | {OUTPUT: target.lm_head}, borrows_output=True)
 
-    def build(self, target: TargetTensors) -> Head:
-        """In float32, with its own copy of the weights."""
-        weights = {name: value.to(torch.float32, copy=True) for name, value in self.weights.items()}
+    def build(self, target: TargetTensors, frozen: Mapping[str, torch.dtype] | None = None) -> Head:
+        """In float32, with its own copy of the weights. Those in `frozen` get that type, and need no copy."""
+        frozen = frozen or {}
+        weights = {
+            name: value.to(frozen.get(name, torch.float32), copy=name not in frozen)
+            for name, value in self.weights.items()
+        }
         embedding = target.embedding if self.own_embedding is None else self.own_embedding
         return kind_of(self.config.spec).head.around(self.config.spec, weights, embedding, self.draft_ids)
 
@@ -75,7 +83,10 @@ class StoredHead:
             for name, value in self.weights.items()
             if not (name == OUTPUT and self.borrows_output)
         }
-        tensors = kind.write_weights(spec, weights, layout)
+        if isinstance(kind, Shipped):
+            tensors = kind.write_over(spec, self.stored, {name: weights[name] for name in self.trained})
+        else:
+            tensors = kind.write_weights(spec, weights, layout)
         if spec.draft_vocab_size < spec.vocab_size:
             tensors["d2t"] = self.draft_ids - torch.arange(spec.draft_vocab_size)
             tensors["t2d"] = torch.zeros(spec.vocab_size, dtype=torch.bool).index_fill(
@@ -173,7 +184,8 @@ def _check(weights: Mapping[str, Tensor], shapes: Mapping[str, torch.Size], wher
                 fix,
                 "bad_tensor",
             )
-        if not weights[name].is_floating_point() or not weights[name].float().isfinite().all():
+        parts = weights[name].flatten().split(VALUES_AT_ONCE)
+        if not weights[name].is_floating_point() or not all(part.float().isfinite().all() for part in parts):
             raise HeadError(
                 f"{where}: {name} is quantized, or holds values that are not finite", fix, "bad_tensor"
             )
@@ -184,14 +196,19 @@ def _check(weights: Mapping[str, Tensor], shapes: Mapping[str, torch.Size], wher
 
 
 def read_head(
-    source: str | Path, target: TargetTensors | None, config: HeadConfig | None = None
+    source: str | Path | Repository,
+    target: TargetTensors | None,
+    config: HeadConfig | None = None,
+    vllm: Vllm = RECENT,
 ) -> StoredHead:
-    config = config or read_head_config(source, target.spec if target else None)
-    spec, repository = config.spec, Repository.at(source)
+    config = config or read_head_config(source, target.spec if target else None, vllm)
+    spec, repository = config.spec, locate(source, target.spec if target else None)
     kind, where = kind_of(spec), f"The head {repository}"
-    files = Weights(repository)
-    used = {name: files[name] for name in files if not any(part in name for part in UNUSED)}
-    weights = kind.read_weights(spec, used)
+    files = Weights(repository, every_file=isinstance(kind, Shipped))
+    used = {name: files[name] for name in files if kind.takes(spec, name)}
+    weights = kind.read_weights(spec, used, where)
+    if kind.final_norm and target:
+        weights[kind.final_norm] = target.stored_norm
     for file, name in kind.side_files.items():
         if path := repository.find(file):
             weights[name] = kind.read_side_file(spec, path)
@@ -201,11 +218,13 @@ def read_head(
     draft_ids = _draft_ids(weights.pop("d2t", None), weights.pop("t2d", None), spec, where)
     network = meta_head(spec)
     shapes = {name: value.shape for name, value in network.state_dict().items()}
-    if borrows and target is None:
-        del shapes[OUTPUT]
+    if target is None:
+        shapes = {name: shapes[name] for name in shapes if name not in (kind.final_norm, borrows and OUTPUT)}
     _check(weights, shapes | ({EMBEDDING: network.embedding.shape} if EMBEDDING in weights else {}), where)
     embedding = _own_embedding(weights.pop(EMBEDDING, None), spec, target, where)
-    head = StoredHead(config, weights, draft_ids, embedding, borrows)
+    head = StoredHead(
+        config, weights, draft_ids, embedding, borrows, used if isinstance(kind, Shipped) else {}
+    )
     return head.borrowing(target) if target else head
 
 

@@ -36,6 +36,8 @@ class Kind(ABC, Generic[Spec]):
     head: type[Head]
     reads_final_state = False
     """Whether `aux_layers` may name the target's last layer."""
+    final_norm: str | None = None
+    """The parameter that gets the target's final norm, if it has one. That state is stored before the norm."""
     speculators_needs_embedding = False
     """Whether that package leaves an absent embedding random."""
     side_files: Mapping[str, str] = {}
@@ -76,7 +78,15 @@ class Kind(ABC, Generic[Spec]):
         """Whether the ids of its aux layers are written by a rule that depends on the target's class."""
         return False
 
-    def read_weights(self, spec: Spec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def as_served(self, spec: Spec, vllm: Vllm) -> Spec:
+        """Where releases of vLLM differ in its arithmetic."""
+        return spec
+
+    def takes(self, spec: Spec, key: str) -> bool:
+        """Whether a file's tensor is to be read. Trainers leave some in their files that the engines skip."""
+        return not any(part in key for part in ("verifier_", "rotary_emb."))
+
+    def read_weights(self, spec: Spec, tensors: dict[str, Tensor], where: str) -> dict[str, Tensor]:
         """A file's tensors, under the names of the head's parameters."""
         return tensors
 
@@ -118,3 +128,31 @@ class Kind(ABC, Generic[Spec]):
     ) -> list[Finding]:
         """Where an engine would read another head than `spec` from this very `config.json`."""
         return []
+
+    def place_findings(self, head: Repository, vllm: Vllm) -> list[Finding]:
+        """Where an engine would misread the head because of where it lies."""
+        return []
+
+
+class Shipped(Kind[Spec]):
+    """A kind that comes in the target's checkpoint. That checkpoint is then a head too, and the kind's name means it.
+
+    Such a head is only ever continued, and the engines hand it its state without aux layers.
+    """
+
+    @abstractmethod
+    def declared(self, config: Mapping[str, Any]) -> bool:
+        """Whether a target's config tells of one."""
+
+    @abstractmethod
+    def is_among(self, spec: Spec, keys: Iterable[str]) -> bool:
+        """Whether a checkpoint with these tensors has it. Some quantized copies leave it out."""
+
+    @abstractmethod
+    def write_over(
+        self, spec: Spec, stored: Mapping[str, Tensor], trained: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The tensors that it was read from, with the trained weights in their form."""
+
+    def new_weights(self, *_: Any) -> dict[str, Tensor]:
+        raise NotImplementedError

@@ -7,12 +7,14 @@ from eagle_train.drafts import clues
 from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.drafts.block.kind import DFlash, DSpark
 from eagle_train.drafts.eagle3.kind import Eagle3
-from eagle_train.drafts.interface import Kind
+from eagle_train.drafts.interface import Kind, Shipped
+from eagle_train.drafts.mtp.kind import Mtp
 from eagle_train.errors import HeadError
 
-KINDS: dict[str, Kind[Any]] = {"dspark": DSpark(), "dflash": DFlash(), "eagle3": Eagle3()}
+KINDS: dict[str, Kind[Any]] = {"dspark": DSpark(), "dflash": DFlash(), "eagle3": Eagle3(), "mtp": Mtp()}
 """The first that recognises a config gets it. A DSpark's may have a section named for DFlash, and EAGLE-3 takes
-some that name no kind."""
+some that name no kind. Any of those may have its target's keys for an MTP layer."""
+SHIPPED = {name: kind for name, kind in KINDS.items() if isinstance(kind, Shipped)}
 SIDE_FILES = [name for kind in KINDS.values() for name in kind.side_files]
 UNSUPPORTED = {
     "dflash2": "a DFlash2",
@@ -21,11 +23,10 @@ UNSUPPORTED = {
     "xpress": "an XPress",
     "domino": "a Domino",
     "omnidspark": "a Qwen3-Omni DSpark",
-    "mtp": "an MTP",
     "peagle": "a P-EAGLE",
     "medusa": "a Medusa",
 }
-"""By a word in their configs. They are refused until `KINDS` has that word."""
+"""By a word in their configs."""
 
 
 def kind_of(spec: HeadSpec) -> Kind[Any]:
@@ -37,19 +38,18 @@ def meta_head(spec: HeadSpec) -> Head:
 
 
 def any_head() -> str:
-    first, *others, last = reversed(KINDS.values())
-    return f"{first.article} {', '.join(kind.title for kind in (first, *others))} or {last.title} head"
+    first, *others = reversed([kind for name, kind in KINDS.items() if name not in SHIPPED])
+    *titles, last = (kind.title for kind in (first, *others, *SHIPPED.values()))
+    return f"{first.article} {', '.join(titles)} or {last} head"
 
 
 def kind_in(config: Mapping[str, Any], where: str) -> Kind[Any]:
     """The kind of a `config.json`. Any other draft is refused by name."""
-    words = clues.words(config).replace("nextn", "mtp")
-    other = next((name for word, name in UNSUPPORTED.items() if word in words and word not in KINDS), None)
+    words = clues.words(config)
+    other = next((name for word, name in UNSUPPORTED.items() if word in words), None)
     if not other and (kind := next((kind for kind in KINDS.values() if kind.recognises(config)), None)):
         return kind
-    if not other and clues.has_mtp(config):
-        other = "a model with an MTP"
-    elif not other and "eagle" in clues.labels(config):
+    if not other and "eagle" in clues.labels(config):
         other = "an EAGLE-1 or EAGLE-2"
     if other:
         fix = f"Train a new head, or give {any_head()}."

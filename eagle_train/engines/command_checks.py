@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Sequence
 
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.drafts.kinds import kind_of
+from eagle_train.drafts.kinds import SHIPPED, kind_of
 from eagle_train.engines.command_lines import CONNECTORS, SPECULATION, extracts_final_state, given_context
 from eagle_train.engines.parallelism import Parallelism
-from eagle_train.errors import InputError
+from eagle_train.engines.vllm_versions import gives_no_states
+from eagle_train.errors import InputError, LacksLayers
 from eagle_train.recipe import flags
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.vllm import RECENT, Vllm
@@ -17,6 +18,10 @@ from eagle_train.target.spec import LINEAR, STREAM_VARIABLE, TargetSpec
 MORE_CONTEXT = (
     "For a longer one, give the extraction server more GPUs by tensor parallelism, larger GPUs, "
     "a higher --gpu-memory-utilization, or fewer head.aux_layers."
+)
+NO_FINAL_STATE = (
+    "The draft reads the target's final state, and vLLM cannot extract that from this target",
+    "Beside a plain --server, set server.capture=transformers, if the target fits here.",
 )
 LOCAL_DATA = "--data-parallel-size-local", "-dpl"
 OWN_API_SERVERS = "--data-parallel-hybrid-lb", "-dph", "--data-parallel-external-lb", "-dpe"
@@ -34,10 +39,28 @@ STAGES_PASS_NO_STATES = (
 """Model types whose pipeline stages hand on their aux states in vLLM 0.32 to 0.36; and, by prefix, in none."""
 
 
-def check_extraction(recipe: Recipe, target: TargetSpec) -> None:
+def extraction_obstacle(recipe: Recipe, target: TargetSpec, layers: Sequence[int]) -> LacksLayers | None:
+    """Why no vLLM gives these layers, if the final state is among them."""
+    if target.num_hidden_layers not in layers:
+        return None
+    if target.reduces_late:
+        return LacksLayers(*NO_FINAL_STATE)
+    if gives_no_states(target, recipe.server.args):
+        cause = (
+            f"The draft reads the target's final state, and vLLM's own {target.architecture} gives no states"
+        )
+        return LacksLayers(
+            cause, "Extract with --model-impl transformers in server.args, if that backend runs it."
+        )
+    return None
+
+
+def check_extraction(recipe: Recipe, target: TargetSpec, layers: Sequence[int] = ()) -> None:
     """Refuse to launch a server that could not start. Beside `--server`, nothing is launched."""
     if recipe.server.urls or not recipe.server.launch:
         return
+    if obstacle := extraction_obstacle(recipe, target, layers):
+        raise obstacle
     if recipe.server.top_logprobs is False and not target.emits_final_state(recipe.server.env):
         other = f' Or set {STREAM_VARIABLE} to "1" in server.env, for serving too.'
         other *= target.stream(recipe.server.env) == 0
@@ -71,6 +94,8 @@ def _serving(recipe: Recipe, target: TargetSpec, head: HeadSpec | None, vllm: Vl
         message = "vLLM takes one --speculative-config, so the printed commands have ours in place of that in server.args."
         fix = "The head replaces that speculation: compare the two before you switch."
         findings.append(Finding("engine_support", "warning", message, fix))
+    if head and head.kind in SHIPPED:  # The rest concerns aux states, and a cache of another kind.
+        return findings
     if sizes.gives_partial_sums(target) and vllm.since(LATE_REDUCTION_SINCE):
         message = (
             f"With {_shown(sizes)}, vLLM 0.{LATE_REDUCTION_SINCE} and later on CUDA give the head one rank's partial sums, "
@@ -134,6 +159,8 @@ def _extraction(recipe: Recipe, target: TargetSpec, head: HeadSpec | None) -> li
     if (used := sizes.for_extraction(target)) != sizes:
         message = f"vLLM cannot extract this target with {_shown(sizes)}, so the extraction command has {_shown(used)}."
         findings.append(Finding("engine_support", "warning", message, "Check that this suits your GPUs."))
+    if head and head.kind in SHIPPED and (obstacle := extraction_obstacle(recipe, target, head.aux_layers)):
+        findings.append(Finding("engine_support", "warning", f"{obstacle.cause}.", obstacle.fix))
     if LINEAR in target.layer_kinds:
         findings.append(_padded_cache(recipe, target, head))
     if recipe.server.states_port is not None:

@@ -69,6 +69,8 @@ def serve_command(recipe: Recipe, target: TargetSpec, head: Repository, spec: He
     """It goes into reports, so the recipe's keys are left for the user to fill in."""
     speculation = {"method": spec.kind, "model": head.name, "num_speculative_tokens": recipe.eval.k}
     speculation |= {"revision": head.revision} if head.revision else {}
+    if head == target.repository:
+        del speculation["model"]
     environment = {
         name: HIDDEN if SECRET.search(name) else value for name, value in recipe.server.env.items()
     }

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.config import locate
 from eagle_train.drafts.kinds import kind_of
 from eagle_train.engines.vllm_versions import NEWEST, vllm_findings
 from eagle_train.errors import InputError
 from eagle_train.recipe.vllm import RECENT, Vllm
 from eagle_train.records import Finding
-from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 
 MOVE_ROPE = "Continue the head with --init and --set head.rope=target."
@@ -54,7 +54,9 @@ def config_findings(
     draft_context: int | None = None,
     vllm: Vllm = RECENT,
 ) -> list[Finding]:
-    findings = kind_of(spec).config_findings(Repository.at(head).json("config.json"), spec, target, vllm)
+    kind, place = kind_of(spec), locate(head, target)
+    findings = kind.config_findings(place.json("config.json"), spec, target, vllm)
+    findings += kind.place_findings(place, vllm)
     findings += engine_findings(spec, target, served_context, vllm)
     if draft_context and draft_context < (needed := served_context or target.context):
         message = (

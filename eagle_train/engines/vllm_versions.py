@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.drafts.kinds import kind_of
+from eagle_train.drafts.kinds import SHIPPED, kind_of
 from eagle_train.recipe import flags
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Finding, GroupedSpec
@@ -33,6 +33,10 @@ def _releases_for(target: TargetSpec, args: Sequence[str]) -> list[int]:
     first = min([22, *(since for name, since in MODEL_TYPES_BEFORE_22.items() if name in target.model_type)])
     bounds = (map(int, span.split("-")) for span in spans)
     return [release for low, high in bounds for release in range(max(low, first), high + 1)]
+
+
+def gives_no_states(target: TargetSpec, args: Sequence[str]) -> bool:
+    return bool(target.architecture) and not _releases_for(target, args)
 
 
 def _target_findings(title: str, target: TargetSpec, vllm: Vllm) -> Iterator[Finding]:
@@ -96,4 +100,6 @@ def _head_findings(spec: HeadSpec, vllm: Vllm) -> Iterator[Finding]:
 
 def vllm_findings(spec: HeadSpec, target: TargetSpec, vllm: Vllm) -> list[Finding]:
     """An error keeps this vLLM from serving the head as it was trained."""
+    if spec.kind in SHIPPED:  # It is served wherever its target is, and split as that is.
+        return []
     return [*_target_findings(kind_of(spec).title, target, vllm), *_head_findings(spec, vllm)]

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from eagle_train.drafts.config import read_head_config
+from eagle_train.drafts.config import locate, read_head_config
 from eagle_train.drafts.kinds import kind_of
-from eagle_train.errors import EagleTrainError
+from eagle_train.errors import EagleTrainError, InputError
 from eagle_train.hub.card import without_paths, write_card
 from eagle_train.hub.upload import destination, licence_of, upload
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location
 from eagle_train.records import Finding
-from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.weights import Weights
 
@@ -30,7 +29,11 @@ def publish(
     """`findings` are those of the head's verification."""
     if error := next((f for f in findings if f.severity == "error" and f.code != "not_run"), None):
         raise EagleTrainError(f"The head fails `verify`, so it is not pushed. {error.message}", error.fix)
-    source, repo = Repository.at(head), destination(recipe.hub)
+    source, repo = locate(head, target), destination(recipe.hub)
+    if source == target.repository:
+        raise InputError(
+            f"{source} is the whole target", "`export` writes its MTP layer to a folder of its own."
+        )
     base_model = recipe.hub.base_model or ("" if target.repository.local else target.repository.name)
     licence = recipe.hub.license or (licence_of(base_model) if base_model else None)
     for key, value in {"base_model": base_model, "license": licence}.items():

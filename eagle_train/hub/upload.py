@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
+from eagle_train.drafts.interface import Shipped
 from eagle_train.drafts.kinds import SIDE_FILES, any_head, kind_in
 from eagle_train.errors import EagleTrainError, HeadError, InputError, first_line
 from eagle_train.progress import waiting
@@ -54,18 +56,22 @@ def _explained(repo: Repository) -> Iterator[None]:
         raise EagleTrainError(f"The connection to the Hub failed ({reason})", again) from error
 
 
+def _is_head(config: dict[str, Any]) -> bool:
+    """A whole target has the config of its MTP layer, so only our own notes tell an export from it."""
+    try:
+        return not isinstance(kind_in(config, ""), Shipped) or "eagle_train" in config
+    except HeadError:
+        return False
+
+
 def _weights_in(repo: Repository) -> list[str]:
     """Those of an earlier head. Any other model's are not ours to replace."""
     present = [
         file.rfilename for file in HfApi().model_info(repo.name, revision=repo.revision).siblings or []
     ]
-    if weights := [name for name in present if WEIGHTS.fullmatch(name) or name in SIDE_FILES]:
-        try:
-            kind_in(repo.json("config.json", optional=True), "")
-        except HeadError:
-            raise InputError(
-                f"{repo} holds a model that is not {any_head()}", "Choose another name."
-            ) from None
+    weights = [name for name in present if WEIGHTS.fullmatch(name) or name in SIDE_FILES]
+    if weights and not _is_head(repo.json("config.json", optional=True)):
+        raise InputError(f"{repo} holds a model that is not {any_head()}", "Choose another name.")
     return weights
 
 

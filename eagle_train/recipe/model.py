@@ -97,7 +97,7 @@ class HeadSettings(Section):
     """Unset keys follow the head in `init`, if there is one, and else the defaults named here."""
 
     kind: str = "eagle3"
-    """The [kind of draft](kinds.md) to make: `eagle3`, `dflash` or `dspark`. Unset beside `init`, it is that head's."""
+    """The [kind of draft](kinds.md) to make: `eagle3`, `dflash`, `dspark` or `mtp`. Beside `init`, it is that head's."""
     init: str | None = None
     """A head to continue: a folder or a Hub id (`--init`)."""
     attention: Literal["llama", "mla"] | None = None
@@ -143,7 +143,7 @@ class TrainSettings(Section):
     epochs: int | None = Field(None, ge=0)
     """Passes over the training split (`--epochs`). By default 3, and up to 10 on scarce traffic."""
     unroll: int = Field(3, ge=1, le=15)
-    """Draft steps that an EAGLE-3 head trains from each position."""
+    """Draft steps that an EAGLE-3 head or an MTP layer trains from each position."""
     anchors: float | None = Field(None, gt=0, le=1)
     """The share of reply positions from which a block draft trains in an epoch, up to 1,024 in a reply."""
     block_decay: float | None = Field(None, gt=0, le=1)
@@ -172,6 +172,8 @@ class TrainSettings(Section):
     """Start a new head as the least-squares map from the aux states to the target's next final state."""
     freeze_output: bool | None = None
     """Leave the output layer as it starts."""
+    freeze_experts: bool | None = None
+    """Leave an MTP layer's routed experts and their router as they are. On by default."""
     replay_ratio: float = Field(1.0, gt=0)
     """The most `--replay` tokens in an epoch, for each token of `--traffic`."""
     eval_every: Count | None = None
@@ -207,6 +209,8 @@ LARGEST_K = 15
 class EvalSettings(Section):
     k: int = Field(3, ge=1, le=LARGEST_K)
     """Drafts in a round (`-k`)."""
+    incumbent: str | None = None
+    """The [draft that you serve today](comparing.md#the-incumbent) (`--incumbent`). By default the target's MTP layer."""
     concurrency: list[Count] = [1, 4, 32]
     """The loads at which a server that serves the head is timed."""
     samples: int = Field(0, ge=0, le=100)

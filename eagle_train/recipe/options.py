@@ -15,6 +15,7 @@ class Options(TypedDict, total=False):
     target: Location | None
     server: str | Sequence[str] | None
     init: Location | None
+    incumbent: Location | None
     hf_overrides: Mapping[str, Any] | None
     trust_remote_code: bool | None
     limit: int | None
@@ -31,6 +32,7 @@ RECIPE_KEYS = {
     "target": "target.model",
     "server": "server.urls",
     "init": "head.init",
+    "incumbent": "eval.incumbent",
     "hf_overrides": "target.hf_overrides",
     "trust_remote_code": "target.trust_remote_code",
     "limit": "traffic.limit",

@@ -2,14 +2,17 @@
 
 import re
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from eagle_train.drafts.config import design_head, read_head_config
+from eagle_train.engines.command_checks import extraction_obstacle
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location, Locations, Options
 from eagle_train.run import status
 from eagle_train.run.folder import StoredRun
+from eagle_train.run.incumbent import Incumbent, further_layers, run_incumbent
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm, settings_of
 from eagle_train.store.keys import Keys, as_keys
@@ -41,6 +44,22 @@ class Run(StoredRun):
             self.spec = read_head_config(folder / "start", self.target).spec
         self.recipe = recipe.changed(head={"kind": self.spec.kind})
         self.forgotten = {*self.state.forgotten, *(source.state.forgotten if source else [])}
+
+    @cached_property
+    def incumbent(self) -> Incumbent | None:
+        return run_incumbent(self.recipe, self.target, self.vllm, self.spec)
+
+    @property
+    def all_layers(self) -> tuple[int, ...]:
+        """The head's, and the incumbent's unless a vLLM that we launch could not give them."""
+        further = further_layers(self.incumbent, self.spec)
+        if (
+            not self.recipe.server.urls
+            and self.recipe.server.launch
+            and extraction_obstacle(self.recipe, self.target, further)
+        ):
+            return self.spec.aux_layers
+        return tuple(sorted(self.spec.aux_layers + further))
 
     @property
     def forgotten_keys(self) -> Keys:

@@ -27,6 +27,7 @@ from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec, parse_target, target_of
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
+INCUMBENT_FOLDER = "incumbent"
 RUN_VERSION = 2
 INDEX_VERSION = START_VERSION = 3
 READING = 2
@@ -136,6 +137,11 @@ class StoredRun:
     def store(self) -> FeatureStore:
         return FeatureStore(self.folder / "features")
 
+    @cached_property
+    def incumbent_store(self) -> FeatureStore:
+        """For the test split, the layers that only the incumbent reads."""
+        return FeatureStore(self.folder / INCUMBENT_FOLDER)
+
     def start(self) -> dict[str, Any]:
         return read_versioned(self.folder / "start.json", START_VERSION)
 
@@ -183,7 +189,17 @@ class StoredRun:
         return torch.from_numpy(samples.tree.tokens(samples.record(key), start)).long()
 
     def has_layers(self, aux_layers: tuple[int, ...]) -> bool:
-        return self.store.fingerprint.get("head.aux_layers") == list(aux_layers)
+        return self.store.layers == aux_layers
+
+    def stores_for(self, key: str, layers: tuple[int, ...]) -> list[FeatureStore]:
+        """Those that have a sample's layers between them, if any do."""
+        stores = [self.store] if key in self.store else []
+        if stores and not set(layers) <= set(self.store.layers):
+            more = self.incumbent_store
+            return (
+                [*stores, more] if key in more and set(layers) <= {*self.store.layers, *more.layers} else []
+            )
+        return stores
 
     def copied_target(self, recipe: Recipe) -> TargetSpec | None:
         """The run's own copy of the recipe's target, if it has one."""

@@ -4,6 +4,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from eagle_train.drafts.config import names_ngram, names_shipped, with_origin
+from eagle_train.drafts.kinds import SHIPPED
 from eagle_train.progress import log
 from eagle_train.recipe.keys import nested
 from eagle_train.recipe.model import Recipe
@@ -15,7 +17,10 @@ from eagle_train.teacher.served.http import Server
 
 UNSET_IN_VERSION_1 = {"train.epochs": 3, "train.weight_decay": 0.0}
 """What these keys mean, when unset, to a run whose `start.json` is of version 1."""
-OF_ANY_KIND, OF_ONE_KIND = ("aux_layers", "draft_vocab_size", "rope"), ("unroll", "anchors", "block_decay")
+OF_ANY_KIND, OF_ONE_KIND = (
+    ("aux_layers", "draft_vocab_size", "rope"),
+    ("unroll", "anchors", "block_decay", "freeze_experts"),
+)
 """The `head` keys that a run passes on to one of another kind, and the `train` keys that it does not."""
 
 
@@ -35,9 +40,12 @@ def _passed_on(source: StoredRun, recipe: dict[str, Any], asked: dict[str, Any])
     head = dict(recipe["head"])
     old = head.pop("kind", "eagle3")
     if asked.get("kind", old) == old:
+        if old in SHIPPED and head["init"] == old:  # Here, a folder may have that name.
+            recipe = recipe | {"head": recipe["head"] | {"init": None}}
         return recipe | {"head": head} if asked.get("init") else recipe
-    kept = {key: head[key] for key in OF_ANY_KIND if key in head}
-    if head.get("init"):
+    shipped = any(name in (old, asked["kind"]) for name in SHIPPED)
+    kept = {key: head[key] for key in OF_ANY_KIND if key in head and not shipped}
+    if head.get("init") and not shipped:
         kept["aux_layers"] = source.store.fingerprint.get("head.aux_layers")
     new = recipe | {"head": kept, "train": {k: v for k, v in recipe["train"].items() if k not in OF_ONE_KIND}}
     before, after = (
@@ -50,6 +58,10 @@ def _passed_on(source: StoredRun, recipe: dict[str, Any], asked: dict[str, Any])
     return new
 
 
+def _pinned_draft(name: str) -> str:
+    return name if names_shipped(name) or names_ngram(name) else str(Repository.at(name))
+
+
 def _pinned(recipe: Recipe, source: StoredRun | None) -> Recipe:
     """The recipe with folders as absolute paths, so that it means the same from any working directory."""
     model, init = recipe.target.model, recipe.head.init
@@ -57,7 +69,14 @@ def _pinned(recipe: Recipe, source: StoredRun | None) -> Recipe:
     # The target of `--from` need not exist any more.
     same = model is None or known in (model, str(Path(model).expanduser().resolve()))
     model = known if same else str(Repository.at(model or ""))
-    return recipe.changed(target={"model": model}, head={"init": init and str(Repository.at(init))})
+    # One that is gone troubles only the commands that need it.
+    if (incumbent := recipe.eval.incumbent) and Path(incumbent).expanduser().exists():
+        incumbent = _pinned_draft(incumbent)
+    return recipe.changed(
+        target={"model": model},
+        head={"init": init and _pinned_draft(init)},
+        eval={"incumbent": incumbent},
+    )
 
 
 def settings_of(
@@ -72,7 +91,7 @@ def settings_of(
         base = _passed_on(source, base, asked if isinstance(asked, dict) else {})
     if source and listed(traffic):
         base["traffic"] = base["traffic"] | {"limit": None}
-    return _pinned(resolve(recipe, options, base), source)
+    return _pinned(with_origin(resolve(recipe, options, base)), source)
 
 
 def serving_vllm(recipe: Recipe, *runs: StoredRun | None) -> Vllm:

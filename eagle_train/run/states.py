@@ -42,7 +42,7 @@ class RunStates(ExitStack):
         }
         store = {"max_gb": recipe.store.max_gb and recipe.store.max_gb / self.ranks}
         recipe = recipe.changed(server=server, store=store)
-        layers = tuple(run.store.fingerprint["head.aux_layers"])
+        layers = run.store.layers
         absence: Absence = "tolerated" if "transformers" in (run.state.capture or "") else "awaited"
         teacher = self.enter_context(open_teacher(recipe, run.tensors, layers, run.folder, "states", absence))
         held = run.holdings

@@ -1,13 +1,16 @@
 """What each rank does to train. It needs nothing but the run folder."""
 
-from eagle_train.drafts.base import HeadSpec
+import torch
+
+from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.drafts.folder import read_head
+from eagle_train.drafts.kinds import meta_head
 from eagle_train.files import digest
 from eagle_train.records import Hyperparameters
 from eagle_train.run import splits
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.states import RunStates
-from eagle_train.training.backend import Backend
+from eagle_train.training.backend import Backend, compute_dtype
 from eagle_train.training.defaults import unrecorded_hyperparameters
 from eagle_train.training.loop import Trainer
 from eagle_train.training.objective import Objective
@@ -27,9 +30,17 @@ def schedule_of(run: StoredRun, spec: HeadSpec) -> tuple[Hyperparameters, Schedu
     return hyper, Schedule(examples, hyper)
 
 
+def _starting(run: StoredRun) -> tuple[Head, Hyperparameters, Schedule]:
+    """Frozen weights need no master copy, and in float32 an MTP layer's experts would fill a GPU."""
+    stored = read_head(run.folder / "start", run.tensors)
+    hyper, steps = schedule_of(run, stored.config.spec)
+    like, dtype = meta_head(stored.config.spec), compute_dtype(run.recipe.compute, torch.cuda.is_available())
+    frozen = dict(like.named_parameters()).keys() - like.trained(hyper).keys()
+    return stored.build(run.tensors, dict.fromkeys(frozen, dtype)), hyper, steps
+
+
 def fit_here(run: StoredRun, backend_class: type[Backend] = Backend) -> None:
-    head = read_head(run.folder / "start", run.tensors).build(run.tensors)
-    hyper, steps = schedule_of(run, head.spec)
+    head, hyper, steps = _starting(run)
     backend = backend_class(
         Objective(head, run.tensors.output_rows(head.draft_ids), hyper), run.recipe.compute
     )

@@ -32,6 +32,16 @@ def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec, stored: int =
     return int(min(states, recipe.store.half_cap - stored)) + ids
 
 
+def incumbent_bytes(recipe: Recipe, workload: Workload | None, further: HeadSpec) -> tuple[int, int]:
+    """For a token of the test split, and for all of it. `further` has the layers that only the incumbent reads."""
+    if not further.aux_layers or recipe.store.max_gb is not None:
+        return 0, 0
+    if not (workload and workload.requests):
+        return aux_bytes(recipe, further), 0
+    tested = (1 - len(workload.examples) / workload.requests) / 2
+    return aux_bytes(recipe, further), round(tested * data_bytes(recipe, workload, further))
+
+
 def weights_bytes(recipe: Recipe, spec: HeadSpec, target: TargetSpec) -> int:
     """The target's tensors, the first and the exported head, the best checkpoint and the recent ones."""
     total, trained, optimizer = memory.parameter_counts(spec, hyperparameters_for(recipe, spec, 0))

@@ -7,6 +7,7 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.records import Hyperparameters
 from eagle_train.run.states import BATCHES_AHEAD
 from eagle_train.training.backend import compute_dtype
+from eagle_train.training.optimizer import muon_shapes
 from eagle_train.training.zero_config import BUCKET
 
 PROCESS_BYTES = 0.6e9
@@ -16,9 +17,10 @@ PROCESS_BYTES = 0.6e9
 def parameter_counts(spec: HeadSpec, hyper: Hyperparameters) -> tuple[int, int, int]:
     """All the parameters, those that are trained, and the optimizer's master weights and moments."""
     head = meta_head(spec)
-    total, inner = (sum(p.numel() for p in part) for part in (head.parameters(), head.inner().values()))
-    trained = total - head.lm_head.weight.numel() * hyper.freeze_output
-    return total, trained, 3 * trained - inner * (hyper.optimizer == "muon")
+    trained, inner = head.trained(hyper), head.inner()
+    total, count = (sum(p.numel() for p in part) for part in (head.parameters(), trained.values()))
+    by_muon = sum(trained[name].numel() for name in muon_shapes(trained, inner, hyper))
+    return total, count, 3 * count - by_muon
 
 
 def peak_bytes(
@@ -35,7 +37,7 @@ def peak_bytes(
     held += (1 + (BATCHES_AHEAD if streams else 1)) * 2 * (rows.total * spec.aux_width + rows.live * width)
 
     head = meta_head(spec)
-    largest = max(p.numel() for p in (head.inner().values() if hyper.freeze_output else head.parameters()))
+    largest = max(p.numel() for p in head.trained(hyper).values())
     step = head.step_bytes(hyper, rows, size, on_gpu)
     update = 16 * largest
     if ranks > 1 or compute.zero_stage:

@@ -1,7 +1,8 @@
 """Settle which requests the run has, say or refuse what is known by then, and bring in work to reuse."""
 
-from eagle_train.drafts.config import read_head_config
-from eagle_train.drafts.kinds import kind_of
+from eagle_train.drafts.config import locate, read_head_config
+from eagle_train.drafts.folder import read_head
+from eagle_train.drafts.kinds import SHIPPED, kind_of
 from eagle_train.engines.command_checks import check_extraction, command_findings
 from eagle_train.engines.findings import refuse_what_needs_a_later_vllm
 from eagle_train.engines.vllm_versions import vllm_findings
@@ -9,11 +10,13 @@ from eagle_train.progress import log, waiting
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import READING, StoredRun
+from eagle_train.run.incumbent import further_layers
 from eagle_train.run.index import Index
 from eagle_train.run.requests import Requests
 from eagle_train.run.sampling import announce, sampling_findings
 from eagle_train.run.status import Stage
 from eagle_train.sizing.capacity import refuse_what_cannot_fit
+from eagle_train.stages import incumbent
 from eagle_train.target.tensors import read_tensors
 
 
@@ -21,6 +24,7 @@ from eagle_train.target.tensors import read_tensors
 def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None:
     """Leaves `run.json`, the index and `target/`. Nothing is written before the last refusal."""
     status.check_settings(run)
+    further = further_layers(run.incumbent, run.spec)
     index = status.index_for(run, traffic := requests.index())
     if index != run.index or not status.finished(run, Stage.FIT):
         wanted = status.unstored(run, index)
@@ -31,17 +35,21 @@ def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None
     _record(run, index)
     if run.source:
         _borrow(run, run.source)
+    incumbent.begin_store(run, further)
 
 
 def _brief(run: Run, index: Index, *, asks: bool, training: bool) -> None:
     """`asks` is whether the target has work to do."""
     recipe, target, vllm, spec = run.recipe, run.target, run.vllm, run.spec
     if asks:
-        check_extraction(recipe, target)
+        check_extraction(recipe, target, spec.aux_layers)
     if run.training_began and index == run.index:
         spec = read_head_config(run.folder / "start", target).spec
     elif training:
         refuse_what_needs_a_later_vllm(spec, target, vllm)
+        # A checkpoint may lack it, or hold it in a form that we cannot read.
+        if asks and spec.kind in SHIPPED:
+            read_head(locate(recipe.head.init or spec.kind, target), None)
     if vllm.version:
         log.info("The head is for vLLM %s. server.vllm_version names another.", vllm.version)
     elif releases := kind_of(spec).vllm_features(spec).values():

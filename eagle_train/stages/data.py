@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import chain, islice, takewhile
 from typing import Any
 
-from eagle_train.errors import EagleTrainError, InputError
+from eagle_train.errors import EagleTrainError, InputError, LacksLayers
 from eagle_train.processes import release_memory
 from eagle_train.progress import log, track, waiting
 from eagle_train.records import Features, Sample, Skip
@@ -14,7 +15,9 @@ from eagle_train.run import status
 from eagle_train.run.attempt import Run
 from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.requests import Requests
+from eagle_train.stages import incumbent
 from eagle_train.store.keys import Mask, as_keys, as_text, positions
+from eagle_train.store.layers import with_layers
 from eagle_train.store.table import CUT, UNCONSTRAINED
 from eagle_train.target.spec import target_of
 from eagle_train.target.tokenizer import Tokenizer
@@ -49,7 +52,23 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
             )
     run.journal.tree.sync()
     run.store.sync()
+    if len(run.incumbent_store):
+        run.incumbent_store.sync()
     _record_skips(run, skips, states)
+
+
+def _open_teacher(run: Run, needs: Needs, stack: ExitStack) -> tuple[Teacher, tuple[int, ...]]:
+    """And its layers, which are the incumbent's too where it has them."""
+    own = run.spec.aux_layers
+    layers = own if run.streams else run.all_layers
+    try:
+        return stack.enter_context(open_teacher(run.recipe, run.tensors, layers, run.folder, needs)), layers
+    except LacksLayers as error:
+        if layers == own:
+            raise
+        teacher = stack.enter_context(open_teacher(run.recipe, run.tensors, own, run.folder, needs))
+        log.warning('The incumbent cannot be scored, so the verdict will be "do not ship". %s', error)
+        return teacher, own
 
 
 def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[Skip]:
@@ -58,7 +77,8 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
         raise InputError(cause, "Use a new --out.")
     count = int(unanswered.sum())
     needs: Needs = "replies" if not states else "both" if count else "states"
-    with open_teacher(run.recipe, run.tensors, run.spec.aux_layers, run.folder, needs) as teacher:
+    with ExitStack() as stack:
+        teacher, layers = _open_teacher(run, needs, stack)
         if count:
             teacher.check_context(islice(requests, 0, None, -(-len(run.index) // PREFLIGHT_REQUESTS)))
             _check_prompts(run, requests, teacher)
@@ -68,14 +88,14 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
         held_out = run.index.column(lambda kind: kind.split != "train" and run.streams)
         parts = (part for part in (unanswered & held_out, unanswered & ~held_out) if part.any())
         answers = (answer for part in parts for answer in teacher.generate(requests.among(run.index, part)))
-        skips = _keep(run, answers, "Regenerating", count, Sample) if count else []
+        skips = _keep(run, answers, layers, "Regenerating", count, Sample) if count else []
         if states:
             lost, keys = run.store.lost(), status.uncaptured(run)
             keys = keys[positions(keys, as_keys(skip.key for skip in skips)) < 0]
             if count := len(lost) + len(keys):
                 asked = chain(as_text(lost), takewhile(lambda _: not run.store.full, as_text(keys)))
                 skips += _keep(
-                    run, teacher.capture(map(run.journal.read, asked)), "Capturing", count, Features
+                    run, teacher.capture(map(run.journal.read, asked)), layers, "Capturing", count, Features
                 )
     return skips
 
@@ -97,7 +117,12 @@ def _check_prompts(run: Run, requests: Requests, teacher: Teacher) -> None:
 
 
 def _keep(
-    run: Run, results: Iterator[Sample | Features | Skip], label: str, count: int, awaited: type
+    run: Run,
+    results: Iterator[Sample | Features | Skip],
+    layers: tuple[int, ...],
+    label: str,
+    count: int,
+    awaited: type,
 ) -> list[Skip]:
     def blame(key: str) -> str | None:
         """One odd conversation is one fault, and a request that was skipped before is no news."""
@@ -109,7 +134,10 @@ def _keep(
             if isinstance(result, Sample):
                 run.journal.add(result)
             elif isinstance(result, Features):
-                run.store.add(result)
+                features = replace(result, layers=layers)
+                run.store.add(with_layers(run.spec.aux_layers, features))
+                if layers != run.spec.aux_layers:
+                    incumbent.keep_states(run, features)
             else:
                 skips.append(result)
             if isinstance(result, (awaited, Skip)):

@@ -4,10 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from eagle_train.assess.scorer import acceptance_length
 from eagle_train.drafts.folder import StoredHead, read_head
-from eagle_train.drafts.kinds import SIDE_FILES
+from eagle_train.drafts.kinds import SHIPPED, SIDE_FILES
 from eagle_train.errors import EagleTrainError
-from eagle_train.files import atomic, read_versioned, write_json
+from eagle_train.files import atomic, read_versioned, remove, write_json
 from eagle_train.progress import waiting
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import StoredRun
@@ -61,6 +62,14 @@ def export(run: Run, steps: int) -> None:
             head, outcome["kept_old_head"] = read_head(init, run.tensors), True
     with atomic(run.folder / "head") as partial:
         (head or trained_head(run, best)).write(partial)
+        if init and best and not head and run.spec.kind in SHIPPED:
+            # In a quantized target's form it is not the checkpoint that was validated.
+            rounded = acceptance_length(run, read_head(partial, run.tensors), "validation")
+            outcome["validation_after_export"] = rounded
+            if rounded <= run.start()["old_head"]["validation"]:
+                remove(partial)
+                read_head(init, run.tensors).write(partial)
+                outcome["kept_old_head"] = True
         write_outcome(run, outcome, partial)
 
 

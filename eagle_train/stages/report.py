@@ -3,23 +3,26 @@
 from dataclasses import asdict
 from typing import Any
 
-from eagle_train.assess.figures import acceptance_findings, figures
+from eagle_train.assess.figures import acceptance_findings, approximation_findings, figures
 from eagle_train.assess.lossless import check_lossless, not_run
 from eagle_train.assess.report.appraisal import appraise
 from eagle_train.assess.report.judgement import judged, write_report
 from eagle_train.assess.report.notes import Notes, ScoredReply
 from eagle_train.assess.scorer import acceptance_length, score_split
+from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import StoredHead, read_head, weight_findings
 from eagle_train.drafts.vocabulary import ENOUGH_COVERAGE, coverage
 from eagle_train.errors import failure_of
 from eagle_train.files import read_versioned, write_json
 from eagle_train.progress import waiting
+from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Finding
 from eagle_train.run import splits, status
 from eagle_train.run.attempt import Run
 from eagle_train.run.prompt_check import prompt_findings
 from eagle_train.run.sampling import mix
+from eagle_train.stages import incumbent
 from eagle_train.stages.data import data_summary
 from eagle_train.stages.export import training_summary
 
@@ -32,6 +35,7 @@ MEASURED = {
     "long_context",
     "vocab_coverage",
     "no_gain",
+    "approximate",
 }
 """The findings that come of weights or replies. The others follow from the configs."""
 
@@ -50,13 +54,16 @@ def _lossless(run: Run, head: StoredHead) -> tuple[dict[str, Any], list[Finding]
 def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any], list[ScoredReply]]:
     """Every figure and every check is of the exported files, read back."""
     k, folder = run.recipe.eval.k, run.folder / "head"
-    head, training = read_head(folder, run.tensors), training_summary(run)
+    head, training = read_head(folder, run.tensors, vllm=run.vllm), training_summary(run)
     notes = Notes()
     scores = score_split(run, head, "test", every_k=True, watch=notes.watch)
     covered = coverage(head.draft_ids, splits.token_counts(run, splits.examples(run, "test")))
     runtime, findings = _lossless(run, head)
     findings += weight_findings(head, run.tensors)
     findings += acceptance_findings(scores, k, head.config.trained_context)
+    baseline = incumbent.scored_baseline(run)
+    findings += approximation_findings(scores, head.config.spec, "this head")
+    findings += baseline.findings() if baseline else []
     if covered < ENOUGH_COVERAGE:
         fix = "Give more traffic, raise head.draft_vocab_size, or with --init set head.grow_vocab=true."
         message = f"The draft vocabulary has {covered:.1%} of the test replies' tokens."
@@ -82,7 +89,16 @@ def _measured(run: Run, traffic: dict[str, Any] | None) -> tuple[dict[str, Any],
     if splits.keys(run, "test", replay=True):
         result["replay_acceptance_length"] = acceptance_length(run, head, "test", replay=True)
     replies = notes.replies(scores, run.index.find)
-    return result | appraise(replies, k, head.config.spec, run.target, run.start()["old_rounds"]), replies
+    old = run.start()["old_rounds"]
+    return result | appraise(replies, k, head.config.spec, run.target, old, baseline), replies
+
+
+def _standing(run: Run, stored: dict[str, Any], spec: HeadSpec) -> dict[str, Any] | None:
+    """The stored figures, unless they are to be measured again."""
+    measured_as = read_head_config(run.folder / "head", run.target, Vllm(stored.get("vllm_version"))).spec
+    if measured_as == spec and incumbent.has_todays(run, stored):
+        return stored if stored["samples"] == run.recipe.eval.samples else None
+    return None if splits.keys(run, "test") else incumbent.without_its_score(run, stored)
 
 
 @waiting("the report")
@@ -91,7 +107,7 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
     that will serve it may have changed."""
     recipe, target = run.recipe, run.target
     path, page, head = (run.folder / name for name in ("report.json", "report.html", "head"))
-    spec = read_head_config(head, target).spec
+    spec = read_head_config(head, target, run.vllm).spec
 
     def judge(result: dict[str, Any]) -> dict[str, Any]:
         answered = run.index.count(lambda kind: kind.temperature, run.holdings.answered & ~run.skipping())
@@ -101,7 +117,8 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
         return judged(result, head, recipe, target, spec, run.vllm)
 
     stored = read_versioned(path, REPORT_VERSION) if path.exists() else None
-    result = judge(stored) if stored and stored["samples"] == recipe.eval.samples else None
+    standing = stored and _standing(run, stored, spec)
+    result = judge(standing) if standing else None
     if stored and result == stored and stored["report"] == str(page) and page.exists():
         return stored
     replies: list[ScoredReply] = []

@@ -63,7 +63,7 @@ def _grown(run: Run, old: StoredHead, counts: Tensor, before: float) -> tuple[St
 
 def _continued(run: Run, init: str, counts: Tensor) -> tuple[StoredHead, dict[str, Any]]:
     """The head to start from, and what `start.json` records of the old one."""
-    head, settings = read_head(init, run.tensors), run.recipe.head
+    head, settings = read_head(init, run.tensors, vllm=run.vllm), run.recipe.head
     own_layers = head.config.spec.aux_layers == run.spec.aux_layers
     head = head.changed(spec=replace(head.config.spec, aux_layers=run.spec.aux_layers))
     length = acceptance_length(run, head, "validation")

@@ -53,6 +53,10 @@ class FeatureStore(Samples):
         self._shards = Shards(self.folder, self.tree.damage, names)
         self._states = Upkeep(self.tree, self._shards)
 
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(self.fingerprint.get("head.aux_layers", ()))
+
     def _write_manifest(self, folder: Path, **more: Any) -> None:
         write_json(
             folder / "manifest.json", {"version": STORE_VERSION, "fingerprint": self.fingerprint, **more}

@@ -52,7 +52,7 @@ class States:
         }
         teacher["top_ids"] = teacher["top_ids"].long()
         tokens = torch.from_numpy(self.tree.joined(owners)).long()
-        return Features(record.key.hex(), tokens, record.prompt_length, aux, **teacher)
+        return Features(record.key.hex(), tokens, record.prompt_length, aux, **teacher, layers=())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from eagle_train.files import digest
 from eagle_train.ops.devices import gpu_is_full, own_device
 from eagle_train.ops.linear import unrounded
 from eagle_train.progress import log, waiting
-from eagle_train.target.dequantize import read_matrix
+from eagle_train.target.quantized import matrix_key, read_matrix
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.weights import Weights
@@ -139,7 +139,7 @@ def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> Targ
     weights, where = Weights(repository), str(repository)
 
     def find(stems: tuple[str, ...]) -> str | None:
-        return next((s for s in stems if f"{s}.weight" in weights or f"{s}.weight_packed" in weights), None)
+        return next((s for s in stems if matrix_key(weights, s)), None)
 
     def read(stems: tuple[str, ...], *shape: int) -> Tensor:
         if (stem := find(stems)) is None:

@@ -16,10 +16,14 @@ FILE_NAMES = "model.safetensors", "pytorch_model.bin"
 
 
 class Weights(Mapping[str, Tensor]):
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, *, every_file: bool = False) -> None:
+        """With `every_file`, a folder that has no index is read as vLLM reads it."""
         self.repository = repository
         self._shard = cache(lambda name: _open(repository.require(name)))
         self._files, self._index_file = self._index()
+        if every_file and repository.local and not self._index_file:
+            for path in sorted(Path(repository.name).glob("*.safetensors")):
+                self._files |= dict.fromkeys(self._shard(path.name).keys(), path.name)
 
     def _index(self) -> tuple[dict[str, str], str | None]:
         """Each tensor's file, and the index that says so."""

@@ -1,7 +1,7 @@
 """What every teacher offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -13,7 +13,7 @@ from eagle_train.target.tensors import TargetTensors
 from eagle_train.teacher.jobs import Renderer
 
 if TYPE_CHECKING:
-    from eagle_train.teacher.served.speculation import Speculation
+    from eagle_train.teacher.served.speculation import Contestant
 
 Needs = Literal["replies", "states", "both"]
 NOT_FINITE = "the target's states are not finite"
@@ -30,8 +30,8 @@ class Teacher(ABC):
     """Whether several threads may capture at once."""
     renderer: Renderer | None = None
     """Its own way to render prompts, where that is not the target's tokenizer."""
-    speculation: "Speculation | None" = None
-    """Where it has a server that serves a head."""
+    contestants: "Sequence[Contestant]" = ()
+    """Its servers that extract no states, and so can be timed."""
 
     @abstractmethod
     def generate(self, requests: Iterable[Request]) -> Iterator[Sample | Features | Skip]:

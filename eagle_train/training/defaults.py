@@ -6,7 +6,7 @@ from typing import Any
 
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.interface import Output
-from eagle_train.drafts.kinds import kind_of, meta_head
+from eagle_train.drafts.kinds import SHIPPED, kind_of, meta_head
 from eagle_train.errors import InputError
 from eagle_train.recipe.model import Recipe, TrainSettings
 from eagle_train.records import Hyperparameters
@@ -23,6 +23,8 @@ SORTED_STEPS = 10
 """About as many as the momentum averages, so that an update still mixes long and short conversations."""
 PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 """Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
+SHIPPED_RATE = 0.25
+"""Of the plain rate, for a layer that was pretrained with its target. It is a cautious guess, and not tuned."""
 DECAY_AN_EPOCH = 0.2
 """At the default peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
@@ -57,6 +59,7 @@ def _with_given(hyper: Hyperparameters, settings: TrainSettings) -> Hyperparamet
 def _plain(settings: TrainSettings, spec: HeadSpec, batch: int) -> Hyperparameters:
     """For a head that is continued: it has knowledge to lose, and its states need not resemble the target's."""
     rate = PLAIN_RATES[settings.optimizer] / spec.hidden_size**0.5
+    rate *= SHIPPED_RATE if spec.kind in SHIPPED else 1
     hyper = Hyperparameters(batch_tokens=batch, learning_rate=rate, **_blocks(settings, spec, BLOCKS))
     return _with_given(hyper, settings)
 
@@ -112,6 +115,8 @@ def hyperparameters_for(recipe: Recipe, spec: HeadSpec, epoch_tokens: float) -> 
         hyper = _plain(recipe.train, spec, _batch(epoch_tokens / STEPS_AN_EPOCH))
     else:
         hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=recipe.store.max_gb is not None)
+    if recipe.train.freeze_experts is not None and spec.kind not in SHIPPED:
+        raise InputError(f"train.freeze_experts does not apply to head.kind={spec.kind}", "Leave it unset.")
     output = kind_of(spec).output(spec)
     if output is Output.ALWAYS_BORROWED and recipe.train.freeze_output is False:
         raise InputError("vLLM gives this head the target's output layer", "Leave train.freeze_output unset.")

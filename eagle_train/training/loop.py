@@ -170,7 +170,9 @@ class Trainer:
     def _save(self, step: int, validation: float | None) -> None:
         started = time.monotonic()
         self._require(
-            all(p.isfinite().all() for p in self.backend.objective.parameters()), "The weights are", step
+            all(p.isfinite().all() for p in self.backend.objective.trained().values()),
+            "The weights are",
+            step,
         )
         best = validation is not None and validation > self._best
         if best and validation is not None:

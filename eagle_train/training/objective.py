@@ -36,7 +36,9 @@ class Objective(nn.Module):
         self.head, self.hyper = head, hyper
         self.kernel: Attention = tiled_attention
         self.row_loss: RowLoss = row_loss
-        head.lm_head.requires_grad_(not hyper.freeze_output)
+        head.requires_grad_(requires_grad=False)
+        for weight in head.trained(hyper).values():
+            weight.requires_grad_()
         size = len(head.draft_ids)
         draft_row = torch.full((head.spec.vocab_size,), size).index_put(
             (head.draft_ids.cpu(),), torch.arange(size)

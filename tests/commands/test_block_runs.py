@@ -169,4 +169,4 @@ def test_a_kind_that_contradicts_the_draft_to_continue_is_refused(dspark, target
 
 
 def test_a_kind_that_is_not_listed_is_refused(target):
-    assert "head.kind cannot be 'mtp'" in refused("plan", "--target", target, "--set", "head.kind=mtp")
+    assert "head.kind cannot be 'medusa'" in refused("plan", "--target", target, "--set", "head.kind=medusa")

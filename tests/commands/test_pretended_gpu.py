@@ -10,7 +10,7 @@ import typer.main
 
 import eagle_train
 from eagle_train.cli import app
-from tests.support import tiny
+from tests.support import mtp, tiny
 from tests.support.heads import edited
 from tests.support.mock_server import Mock, serving
 from tests.support.runs import cli_json
@@ -37,6 +37,31 @@ def block_commands(folder, target, finished, head):
         "dspark tree": (*prompt, "--tree", 4),
         "dspark export": ("export", head, "--out", folder / "dspark-export"),
         "dspark push": ("push", folder / "dspark/head", "team/head", "--dry-run"),
+    }
+
+
+def mtp_commands(folder):
+    data = "--target", mtp.save_target(folder / "glm", "glm4_moe"), "--traffic", folder / "a.jsonl"
+    short = "--max-tokens", 8, "--epochs", 1
+    return {
+        "mtp": ("distill", *data, *short, "--out", folder / "mtp", "--set=head.kind=mtp"),
+        "beside mtp": (
+            "distill",
+            *data,
+            *short,
+            "--out",
+            folder / "beside",
+            "--set=server.args=[--model-impl, transformers]",
+        ),
+        "compare": (
+            "compare",
+            "mtp",
+            folder / "mtp/head",
+            folder / "beside/head",
+            "ngram",
+            "--from",
+            folder / "beside",
+        ),
     }
 
 
@@ -82,7 +107,7 @@ def commands(folder, target, finished, dspark, url):
         "recipes": ("recipes",),
         "forget": ("forget", folder / "continued", "c0-1"),
     }
-    cases |= block_commands(folder, target, finished, dspark)
+    cases |= block_commands(folder, target, finished, dspark) | mtp_commands(folder)
     crowded = {"crowded": ("distill", *data, "--out", folder / "crowded"), "crowded eval": cases["eval"]}
     return {name: (0, case) for name, case in cases.items()} | {
         name: (1000, x) for name, x in crowded.items()
@@ -131,7 +156,7 @@ def test_no_command_mixes_devices_downloads_or_falls_back(outcomes):
 
 
 def test_the_target_runs_and_is_lossless_there(outcomes):
-    for name in "distill", "verify", "dspark verify":
+    for name in "distill", "verify", "dspark verify", "mtp":
         assert outcomes[name]["result"]["runtime"]["status"] == "passed", name
 
 

@@ -195,7 +195,7 @@ def test_heads_pass_both_ways_with_the_real_speculators_package(head, target, tm
         ({"architectures": ["DFlashDraftModel"], "speculators_model_type": "dflash2"}, "a DFlash2 draft"),
         ({"architectures": ["GlmMoeDsaForCausalLM"], "num_nextn_predict_layers": 1}, "MTP"),
         ({"architectures": ["EagleLlamaForCausalLM"]}, "EAGLE-1"),
-        ({"architectures": ["LlamaForCausalLM"]}, "not an EAGLE-3, DFlash or DSpark head"),
+        ({"architectures": ["LlamaForCausalLM"]}, "not an EAGLE-3, DFlash, DSpark or MTP head"),
     ],
 )
 def test_other_drafts_are_named(tmp_path, target, config, named):

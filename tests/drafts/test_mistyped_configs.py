@@ -17,10 +17,17 @@ def mistyped(value):
         yield from (value | {key: other} for key in value for other in mistyped(value[key]))
 
 
-@pytest.mark.parametrize("layout", ["flat", "speculators"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_it_is_read_or_refused_with_the_heads_name(target, tmp_path, kind, layout):
-    spec, refusals = read_target(target), []
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        (kind, layout)
+        for kind in KINDS
+        for layout in ("flat", "speculators")
+        if kind != "mtp" or layout == "flat"
+    ],
+)
+def test_it_is_read_or_refused_with_the_heads_name(target, mtp_target, tmp_path, kind, layout):
+    spec, refusals = read_target(mtp_target("deepseek_v3") if kind == "mtp" else target), []
     for config in mistyped(
         HeadConfig.for_target(design_head(HeadSettings(kind=kind), spec), spec).as_json(layout)
     ):

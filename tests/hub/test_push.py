@@ -65,13 +65,25 @@ def test_push_download_verify(hub, run, target, tmp_path):
     assert "no revision" in refused("verify", "acme/head@absent", "--target", target)
 
 
+def test_a_target_with_an_mtp_layer_is_not_replaced_and_an_exported_layer_is(hub, mtp_target, mtp_run):
+    hub.repos["acme/head"] = repo = Repo()
+    repo.commit(
+        "main",
+        {"model.safetensors": b"whole", "config.json": (mtp_target("glm4_moe") / "config.json").read_bytes()},
+    )
+    assert "holds a model that is not" in refused("push", mtp_run / "head", "acme/head") and not hub.writes
+    repo.commit("main", repo.files() | {"config.json": (mtp_run / "head/config.json").read_bytes()})
+    eagle_train.push(mtp_run / "head", "acme/head")
+    assert eagle_train.verify("acme/head", target=mtp_target("glm4_moe"))["runtime"]["status"] == "passed"
+
+
 def test_a_branch_and_an_earlier_heads_files(hub, run):
     hub.repos["acme/head"] = repo = Repo()
     repo.commit(
         "main", {"pytorch_model.bin": b"old", "LICENSE": b"ours", "config.json": b'{"model_type": "llama"}'}
     )
     assert (
-        "not an EAGLE-3, DFlash or DSpark head" in refused("push", run / "head", "acme/head")
+        "not an EAGLE-3, DFlash, DSpark or MTP head" in refused("push", run / "head", "acme/head")
         and not hub.writes
     )
     repo.commit("main", repo.files() | {"config.json": (run / "head/config.json").read_bytes()})

@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.kinds import meta_head
 from eagle_train.drafts.packing import BatchShape
 from eagle_train.ops import flex
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, GroupedSpec, Hyperparameters, LatentSpec
 from eagle_train.sizing import memory
+from eagle_train.target.spec import read_target
 from eagle_train.training import backend, loader
 from eagle_train.training.objective import Objective
 from tests.support.lengths import K3_DSPARK, KIMI, QWEN_DSPARK, examples_of, sized
@@ -117,3 +119,10 @@ def test_so_it_is_on_other_paths(counted, name, changes, method, prompt, reply):
 )
 def test_so_it_is_for_a_block_draft(counted, spec, prompt, reply):
     assert_close_above(counted, spec, SCARCE, prompt, reply)
+
+
+@pytest.mark.parametrize(("prompt", "reply"), [(44, 77), (256, 8192), (100_000, 1500)])
+@pytest.mark.parametrize("name", ["Qwen3.6-27B", "DeepSeek-V3"])
+def test_so_it_is_for_an_mtp_layer(counted, families, name, prompt, reply):
+    spec = read_head_config("mtp", read_target(families / "targets" / name)).spec
+    assert_close_above(counted, spec, Hyperparameters(freeze_output=True), prompt, reply)

@@ -25,7 +25,7 @@ from accelerate.state import AcceleratorState
 
 from eagle_train.drafts.block import forward
 from eagle_train.drafts.block.head import BlockHead
-from eagle_train.drafts.eagle3.network import CONTEXT_CHUNK
+from eagle_train.drafts.steps.network import CONTEXT_CHUNK
 from eagle_train.ops import linear, loss
 from eagle_train.ops.visibility import KEY_TILE, QUERY_TILE
 from eagle_train.recipe.model import ComputeSettings

@@ -164,6 +164,7 @@ STAND_INS = {
     Tensor.tolist: _listed,
     Tensor.pin_memory: _pinned,
     torch.mm: _mm,
+    torch.histc: lambda x, **bins: torch.histc(x.float(), **bins),  # Only CUDA's takes integers.
     torch.nn.functional.scaled_dot_product_attention: _attention,
 }
 
@@ -248,7 +249,14 @@ def pretended():
         with Functions(), Operators():
             run(thread)
 
-    properties = SimpleNamespace(total_memory=TOTAL_BYTES, major=9, minor=0, name="Pretended")
+    properties = SimpleNamespace(
+        total_memory=TOTAL_BYTES,
+        major=9,
+        minor=0,
+        name="Pretended",
+        memory_clock_rate=2e6,
+        memory_bus_width=5120,
+    )
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,

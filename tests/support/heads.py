@@ -5,9 +5,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from eagle_train.drafts.eagle3.unroll import unroll
 from eagle_train.drafts.folder import read_head
 from eagle_train.drafts.packing import pack
+from eagle_train.drafts.steps.unroll import unroll
 from eagle_train.ops.attention import tiled_attention
 from eagle_train.records import Features
 from eagle_train.target.spec import read_target

@@ -46,7 +46,7 @@ def test_the_gpu_script_passes_on_a_cpu(tmp_path):
 
 def test_the_gpu_script_goes_on_after_a_failure_and_passes_nothing_that_did_not_run(tmp_path):
     outcome = gpu_check(tmp_path / "out.json", "--seconds", "0", status=1)
-    assert len(outcome["results"]) == 11 and not any(row["passed"] for row in [outcome, *outcome["results"]])
+    assert len(outcome["results"]) == 12 and not any(row["passed"] for row in [outcome, *outcome["results"]])
 
 
 def test_a_compiled_loss_is_used_only_if_it_matches(caplog):

@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from eagle_train.drafts.block import forward
-from eagle_train.drafts.eagle3 import network
+from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.kinds import kind_of, meta_head
 from eagle_train.drafts.packing import pack
+from eagle_train.drafts.steps import network
 from eagle_train.ops.attention import tiled_attention
 from eagle_train.records import Features, GroupedSpec, Hyperparameters, LatentSpec
+from eagle_train.target.spec import read_target
 from eagle_train.training.costs import Costs
 from eagle_train.training.objective import Objective
 from eagle_train.training.sharing import CONTEXT_ROW_COST, share
@@ -123,5 +125,21 @@ def test_so_is_a_block_drafts(monkeypatch, kind, changes, hyper, prompt, replies
     for module in ("blocks", "flops"):
         monkeypatch.setattr(f"eagle_train.drafts.block.{module}.MOST_ANCHORS", 100)
     spec = replace(kind, **WIDTHS | {"attention": GroupedSpec(1, 48)} | changes)
+    flops, examples = counted(spec, hyper, prompt, replies)
+    assert Costs(meta_head(spec), hyper).batch(examples) == pytest.approx(flops, rel=0.125)
+
+
+@pytest.mark.parametrize(("prompt", "replies"), [(44, [77]), (3000, [10])], ids=["chat", "long-prompt"])
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
+def test_so_is_an_mtp_layers(monkeypatch, mtp_target, family, prompt, replies):
+    monkeypatch.setattr("eagle_train.ops.linear.SMALLEST_WEIGHT", 2**40)
+    monkeypatch.setattr(
+        "transformers.integrations.moe._grouped_mm", lambda x, weights, offs: x @ weights[0]
+    )  # Nor this.
+    monkeypatch.setattr(network, "CONTEXT_CHUNK", 1024)
+    spec, hyper = (
+        read_head_config("mtp", read_target(mtp_target(family))).spec,
+        Hyperparameters(freeze_output=True),
+    )
     flops, examples = counted(spec, hyper, prompt, replies)
     assert Costs(meta_head(spec), hyper).batch(examples) == pytest.approx(flops, rel=0.125)

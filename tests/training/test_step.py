@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 import torch
 
-from eagle_train.drafts.eagle3 import network
 from eagle_train.drafts.eagle3.spec import NORM_OPTIONS
 from eagle_train.drafts.packing import pack
+from eagle_train.drafts.steps import network
 from eagle_train.ops import loss, visibility
 from eagle_train.ops.rope import RopeSpec
 from eagle_train.records import GroupedSpec, Hyperparameters, LatentSpec

@@ -18,6 +18,7 @@ from eagle_train.assess.scorer import Scorer
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.config import read_head_config
 from eagle_train.drafts.folder import read_head, weight_findings
+from eagle_train.drafts.kinds import SHIPPED
 from eagle_train.engines.findings import config_findings
 from eagle_train.errors import HeadError, InputError
 from eagle_train.progress import log
@@ -26,6 +27,7 @@ from eagle_train.recipe.options import Location, Options, listed
 from eagle_train.records import Features, Finding, Request, Sampling
 from eagle_train.run import splits
 from eagle_train.run.attempt import settings_to_score
+from eagle_train.run.settings import serving_vllm
 from eagle_train.target.spec import TargetSpec, read_target
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.jobs import Renderer
@@ -50,6 +52,8 @@ def _reference_requests() -> list[Request]:
 
 def _layers(recipe: Recipe, target: TargetSpec, spec: HeadSpec) -> tuple[int, ...]:
     """Running extraction servers have only the layers with which they were started."""
+    if spec.kind in SHIPPED:  # The engine chooses its state, so there is none to get wrong.
+        return spec.aux_layers
     offers = []
     for url in recipe.server.urls if recipe.server.capture != "transformers" else ():
         with closing(Server(url, recipe.server)) as server:
@@ -136,14 +140,14 @@ def investigate(
     )
     target = tensors.spec
     try:
-        stored = read_head(head, tensors)
+        stored = read_head(head, tensors, vllm=serving_vllm(settings, source))
     except HeadError as error:
         return {}, [Finding(error.code, "error", f"{error.cause}.", error.fix)]
     spec = stored.config.spec
     static = [f for f in config_findings(head, spec, target) if f.code in ("aux_layers", "context_too_short")]
 
     scorer = Scorer(stored, tensors, settings.compute)
-    with Replies(settings, scorer, source) as replies:
+    with Replies(settings, tensors, [scorer], source) as replies:
         replies.layers = _layers(settings, target, spec)
         as_sent = bool(source and source.ignores_served_sampling)
         requests = _requests(replies, settings, traffic, as_sent) if traffic else []
@@ -187,7 +191,7 @@ def investigate(
 
 def _has_a_teacher(replies: Replies, keys: Sequence[str]) -> bool:
     """Without one, a run's stored states still allow all but the trial of other layers and of other prompts."""
-    source, own = replies.source, replies.scorer.head.spec.aux_layers
+    source, own = replies.source, replies.scorers[0].head.spec.aux_layers
     try:
         if replies.teacher and replies.no_states:
             raise replies.no_states

@@ -11,6 +11,7 @@ from eagle_train.assess.intervals import gain_interval
 from eagle_train.assess.scorer import Scorer
 from eagle_train.drafts.base import Head, HeadSpec
 from eagle_train.records import Features
+from eagle_train.store.layers import with_layers
 from eagle_train.training.scoring import Scored, total
 
 SURE = 0.998
@@ -66,12 +67,8 @@ class Bench:
         return Wiring(self.head.spec)
 
     def _fed(self, samples: Sequence[Features], wiring: Wiring) -> Iterator[Features]:
-        columns = [self.layers.index(layer) for layer in wiring.spec.aux_layers]
-        for sample in samples:
-            pieces = sample.aux_rows(0, len(sample.tokens))
-            aux = torch.cat(
-                [piece.unflatten(1, (len(self.layers), -1))[:, columns].flatten(1) for piece in pieces]
-            )
+        for sample in (with_layers(wiring.spec.aux_layers, each) for each in samples):
+            aux = torch.cat(sample.aux_rows(0, len(sample.tokens)))
             rows = (torch.arange(len(aux)) + wiring.shift).clamp(0, len(aux) - 1)
             yield replace(sample, aux=(aux[rows] if wiring.shift else aux,))
 

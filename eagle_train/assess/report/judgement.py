@@ -5,10 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from eagle_train.assess.report.appraisal import decide
 from eagle_train.assess.report.notes import ScoredReply
 from eagle_train.assess.report.page import Coloured, coloured, write_page
+from eagle_train.assess.report.verdict import decide
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.drafts.config import locate
 from eagle_train.engines.command_checks import command_findings
 from eagle_train.engines.command_lines import serve_command, sglang_command
 from eagle_train.engines.findings import config_findings
@@ -18,7 +19,6 @@ from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.options import Location
 from eagle_train.recipe.vllm import Vllm
 from eagle_train.run.sampling import sampling_findings
-from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.target.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ def judged(
     result: Mapping[str, Any], head: Location, recipe: Recipe, target: TargetSpec, spec: HeadSpec, vllm: Vllm
 ) -> dict[str, Any]:
     """An appraisal with all that follows from the configs: their findings, the verdict and the serve commands."""
-    recipe, name = recipe.changed(eval={"k": result["k"]}), Repository.at(head)
+    recipe, name = recipe.changed(eval={"k": result["k"]}), locate(head, target)
     findings = config_findings(head, spec, target, vllm=vllm)
     findings += command_findings(recipe, target, spec, vllm=vllm, extraction=False)
     findings += sampling_findings(recipe, target)

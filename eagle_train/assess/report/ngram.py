@@ -1,5 +1,7 @@
 """N-gram drafting, which needs no head: copy what followed the same tokens earlier."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -21,12 +23,24 @@ def _sources(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
     return sources
 
 
-def ngram_rounds(tokens: ArrayLike, prompt_length: int, k: int) -> list[int]:
-    """The drafts accepted in each pass of the target. A pass for which nothing matched counts, with none."""
+def ngram_passes(tokens: ArrayLike, prompt_length: int, ks: Sequence[int]) -> list[tuple[list[int], int]]:
+    """For each k, the drafts accepted in each pass of the target, and how many were made in all of them.
+
+    A pass for which nothing matched counts, with none.
+    """
     ids = np.asarray(tokens, np.int64)
     last = np.arange(prompt_length, len(ids) - 1)[:, None]
-    source, ahead = _sources(ids)[last], np.arange(1, k + 1)
+    source, ahead = _sources(ids)[last], np.arange(1, max(ks) + 1)
     drafted, wanted = source + ahead, last + ahead
-    right = ids.take(drafted, mode="clip") == ids.take(wanted, mode="clip")
-    right &= (source >= 0) & (drafted <= last) & (wanted < len(ids))
-    return play_rounds(right.cumprod(1).sum(1).tolist())
+    made = (source >= 0) & (drafted <= last)
+    right = made & (wanted < len(ids)) & (ids.take(drafted, mode="clip") == ids.take(wanted, mode="clip"))
+    runs, passes = right.cumprod(1).sum(1), []
+    for k in ks:
+        rounds = play_rounds(runs.clip(max=k).tolist())
+        starts = np.cumsum([0, *rounds], dtype=np.int64)[:-1] + np.arange(len(rounds))
+        passes.append((rounds, int(made[starts, :k].sum())))
+    return passes
+
+
+def ngram_rounds(tokens: ArrayLike, prompt_length: int, k: int) -> list[int]:
+    return ngram_passes(tokens, prompt_length, [k])[0][0]

@@ -1,14 +1,17 @@
-"""`report.html`: one file with no scripts and no links. Jinja escapes every value."""
+"""A report's page: one file with no scripts and no links. Jinja escapes every value."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from eagle_train.assess.report.appraisal import NAMES
 from eagle_train.assess.report.notes import ScoredReply
+from eagle_train.assess.report.verdict import names_in
+from eagle_train.errors import InputError
 from eagle_train.files import atomic
+from eagle_train.recipe.options import Location
 from eagle_train.target.tokenizer import GrowingText
 
 Coloured = list[tuple[str, bool]]
@@ -27,7 +30,16 @@ def coloured(reply: ScoredReply, k: int, decode: Callable[[Sequence[int]], str])
     return pieces
 
 
-def write_page(path: Path, result: Mapping[str, Any], samples: Sequence[Coloured] = ()) -> None:
+def page_path(report: Location) -> Path:
+    page = Path(report).expanduser().resolve()
+    if page.suffix != ".html" or page.is_dir() or not os.access(page.parent, os.W_OK):
+        raise InputError(
+            f"Cannot write the report to {page}", "Give --report an .html file in a folder that exists."
+        )
+    return page
+
+
+def render(template: str, path: Path, **values: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -35,6 +47,10 @@ def write_page(path: Path, result: Mapping[str, Any], samples: Sequence[Coloured
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template("page.html.j2").render(r=result, samples=samples, names=NAMES)
+    page = templates.get_template(f"{template}.html.j2").render(values)
     with atomic(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
+
+
+def write_page(path: Path, result: Mapping[str, Any], samples: Sequence[Coloured] = ()) -> None:
+    render("page", path, r=result, samples=samples, names=names_in(result))

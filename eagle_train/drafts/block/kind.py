@@ -59,7 +59,7 @@ class _Block(Kind[BlockSpec]):
             else speculators.write_config(spec, target, architecture)
         )
 
-    def read_weights(self, spec: BlockSpec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def read_weights(self, spec: BlockSpec, tensors: dict[str, Tensor], where: str) -> dict[str, Tensor]:
         return files.from_file(spec, tensors)
 
     def write_weights(self, spec: BlockSpec, weights: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:

@@ -1,62 +1,90 @@
-"""The EAGLE-3 head: its loss, its drafts and its costs."""
-
-from collections.abc import Sequence
+"""The arithmetic of an EAGLE-3 head, and its costs."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from eagle_train.drafts.base import Drafter, RowFlops
-from eagle_train.drafts.eagle3.drafter import Eagle3Drafter
-from eagle_train.drafts.eagle3.flops import row_flops
-from eagle_train.drafts.eagle3.memory import step_bytes
-from eagle_train.drafts.eagle3.network import Network
-from eagle_train.drafts.eagle3.unroll import unroll
-from eagle_train.drafts.packing import BatchShape, PackedBatch
-from eagle_train.ops.attention import Attention, widen
-from eagle_train.ops.loss import RowLoss, TargetsOf, chunk_rows, fused_loss, state_distances
+from eagle_train.drafts.attention import build_attention, entry_weights
+from eagle_train.drafts.base import NORM_BYTES, RowFlops
+from eagle_train.drafts.eagle3.spec import Eagle3Spec
+from eagle_train.drafts.mlp import MLP
+from eagle_train.drafts.packing import BatchShape
+from eagle_train.drafts.steps.flops import row_flops, weights_in
+from eagle_train.drafts.steps.head import StepHead
+from eagle_train.drafts.steps.memory import RowBytes, step_bytes
+from eagle_train.drafts.steps.network import Memory, StepLayer
+from eagle_train.ops.linear import Linear
 from eagle_train.records import Hyperparameters
 
 
-def _by_label(x: Tensor) -> Tensor:
-    """Move step j of [S, R, ...] on by j rows, so that a column's steps all predict the same token."""
-    return torch.stack([rows.roll(step, 0) for step, rows in enumerate(x)])
+class Layer(StepLayer):
+    def __init__(self, spec: Eagle3Spec, first: bool) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps) if first else None
+        self.self_attn = build_attention(spec, spec.hidden_size * (2 if first else 1))
+        self.post_attention_layernorm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.mlp = MLP(spec)
+        self.norm_before_residual = spec.norm_before_residual
+
+    def prepare(self, embeds: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if self.hidden_norm is None:
+            return self.input_layernorm(hidden), hidden
+        normed = self.hidden_norm(hidden)
+        return torch.cat(
+            [self.input_layernorm(embeds), normed], -1
+        ), normed if self.norm_before_residual else hidden
+
+    def entries(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.self_attn.entries(x, positions)
+
+    def finish(self, x: Tensor, residual: Tensor, positions: Tensor, memory: Memory) -> Tensor:
+        attended = memory.attend(self.self_attn.queries(x, positions))
+        residual = residual + self.self_attn.o_proj(attended.flatten(1).to(x.dtype))
+        return residual + self.mlp(self.post_attention_layernorm(residual))
 
 
-class Eagle3Head(Network):
-    def loss(
-        self,
-        batch: PackedBatch,
-        targets_of: TargetsOf,
-        hyper: Hyperparameters,
-        kernel: Attention,
-        row_loss: RowLoss,
-    ) -> tuple[Tensor, Tensor]:
-        states = _by_label(unroll(self, batch, hyper.unroll, kernel))
-        labelled = _by_label(batch.has_label(hyper.unroll))
-        mask = labelled.to(widen(states[:, :0]).dtype)
-        shares = [hyper.step_decay**step for step in range(hyper.unroll)]
-        weights = torch.stack([row * (share / sum(shares)) for row, share in zip(mask, shares, strict=True)])
-        loss, drafts = fused_loss(states, self.lm_head.weight, targets_of, weights, row_loss)
-        if hyper.state_loss and batch.final is not None:
-            loss = loss + hyper.state_loss * (state_distances(states, batch.final) * weights).sum()
-        right = (self.draft_ids[drafts] == batch.labels) & labelled
-        return loss, torch.stack([right.sum(1), labelled.sum(1)])
+class Eagle3Head(StepHead):
+    spec: Eagle3Spec
+    stack: list[Layer]
 
-    def greedy_drafts(self, batch: PackedBatch, ks: Sequence[int], kernel: Attention) -> list[Tensor]:
-        """While drafts are right they equal the reply's tokens, so the training unroll computes them exactly."""
-        states = unroll(self, batch, max(ks), kernel).flatten(0, 1)
-        chunks = states.split(chunk_rows(len(self.draft_ids), states.device))
-        drafts = self.draft_ids[torch.cat([self.lm_head(chunk).argmax(-1) for chunk in chunks])]
-        return [drafts.view(max(ks), -1)[:k] for k in ks]
+    def __init__(self, spec: Eagle3Spec, embedding: Tensor, draft_ids: Tensor) -> None:
+        super().__init__(spec, embedding, draft_ids)
+        self.input_norm = nn.RMSNorm(spec.aux_width, spec.rms_norm_eps) if spec.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(
+            nn.RMSNorm(spec.target_hidden_size, spec.rms_norm_eps) for _ in spec.aux_layers if spec.fc_norm
+        )
+        self.fc = Linear(spec.aux_width, spec.hidden_size, bias=False)
+        self.stack = [Layer(spec, first=index == 0) for index in range(spec.num_hidden_layers)]
+        self.layers = nn.ModuleList(self.stack)
+        self.norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
+        self.lm_head = Linear(spec.hidden_size, spec.draft_vocab_size, bias=False)
 
-    def drafter(self, k: int) -> Drafter:
-        return Eagle3Drafter(self)
+    def outputs(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.norm(residual)
+        return normed, normed if self.spec.norm_output else residual
+
+    def fuse(self, aux: Tensor) -> Tensor:
+        aux = aux.to(self.fc.weight.dtype)
+        if self.input_norm is not None:
+            aux = self.input_norm(aux)
+        if self.spec.fc_norm:
+            parts = aux.split(self.spec.target_hidden_size, -1)
+            aux = torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1)
+        return self.fc(aux)
 
     def weights_read(self, k: int) -> int:
-        return k * (sum(weight.numel() for weight in self.parameters()) - self.fc.weight.numel())
+        return k * (weights_in(self) - weights_in(self.fc))
 
     def step_bytes(self, hyper: Hyperparameters, shape: BatchShape, size: int, on_gpu: bool) -> float:
-        return step_bytes(self, hyper, shape, size, on_gpu)
+        spec = self.spec
+        own = RowBytes(
+            fusing=(size + NORM_BYTES * (spec.fc_norm + spec.norm_before_fc)) * spec.aux_width,
+            entering=(2 * NORM_BYTES + 2 * size) * spec.hidden_size,
+            finishing=(NORM_BYTES + size) * spec.hidden_size + 4 * size * spec.intermediate_size,
+        )
+        return step_bytes(self, own, weights_in(self.fc), hyper, shape, size, on_gpu)
 
     def row_flops(self, hyper: Hyperparameters) -> RowFlops:
-        return row_flops(self, hyper)
+        *lower, last = self.stack
+        every_row = weights_in(self.fc) + sum(map(weights_in, lower)) + entry_weights(last.self_attn)
+        return row_flops(self, hyper, every_row, hyper.unroll * weights_in(self.layers) + weights_in(self.fc))

@@ -60,7 +60,7 @@ class Eagle3(Kind[Eagle3Spec]):
     def config_needs_target(self, spec: Eagle3Spec) -> bool:
         return spec.aux_layers[0] > 2
 
-    def read_weights(self, spec: Eagle3Spec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def read_weights(self, spec: Eagle3Spec, tensors: dict[str, Tensor], where: str) -> dict[str, Tensor]:
         weights = plainly_named(tensors)
         for twin, name in _twins(spec).items():
             if twin in weights:

@@ -47,19 +47,23 @@ def back_off(failures: int) -> float:
     return pause(FIRST_WAIT * 2 ** min(failures - 1, 30)) * random.Random().uniform(0.5, 1)
 
 
+def base_url(url: str) -> str:
+    try:
+        address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+    except httpx.InvalidURL:
+        address = httpx.URL()
+    if address.scheme not in ("http", "https") or not address.host:
+        raise InputError("A --server is not an HTTP URL", "Write it as http://HOST:PORT.")
+    if address.userinfo:
+        raise InputError(
+            "A --server URL holds a password, which would be stored", f"Set {API_KEY_VARIABLE} instead."
+        )
+    return str(address)
+
+
 class Server:
     def __init__(self, url: str, settings: ServerSettings) -> None:
-        try:
-            address = httpx.URL(url.rstrip("/").removesuffix("/v1"))
-        except httpx.InvalidURL:
-            address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host:
-            raise InputError("A --server is not an HTTP URL", "Write it as http://HOST:PORT.")
-        if address.userinfo:
-            raise InputError(
-                "A --server URL holds a password, which would be stored", f"Set {API_KEY_VARIABLE} instead."
-            )
-        self.url, self.settings = str(address), settings
+        self.url, self.settings = base_url(url), settings
         self.model = ""
         self.states_folder: Path | None = None
         self.closed = False
@@ -68,13 +72,13 @@ class Server:
         self._lock = threading.Lock()
         key = os.environ.get(API_KEY_VARIABLE)
         self._client = httpx.Client(
-            base_url=address,
+            base_url=self.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, 10)),
             limits=httpx.Limits(
                 max_connections=None, max_keepalive_connections=settings.concurrency, keepalive_expiry=2
             ),
-            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
+            trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
         )
 
     @property

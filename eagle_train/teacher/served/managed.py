@@ -59,7 +59,7 @@ def managed_server(
     recipe: Recipe, target: TargetSpec, layers: tuple[int, ...], folder: Path
 ) -> Iterator[str]:
     """Yield the URL of an extraction server on loopback. Its log and its states go into `folder`."""
-    check_extraction(recipe, target)
+    check_extraction(recipe, target, layers)
     port, states, log_file = free_port(), folder / STATES_FOLDER, folder / "vllm.log"
     variables, arguments = extraction_command(recipe, target, layers, states)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}

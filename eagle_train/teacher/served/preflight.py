@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eagle_train.engines.command_checks import MORE_CONTEXT
+from eagle_train.engines.command_checks import MORE_CONTEXT, NO_FINAL_STATE
 from eagle_train.engines.command_lines import given_context
-from eagle_train.errors import InputError
+from eagle_train.errors import InputError, LacksLayers
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Features, Sample, Skip
@@ -97,10 +97,12 @@ class Preflight:
             raise InputError(
                 f"The states from {url} are not finite", "Serve the target in bfloat16, not float16."
             )
+        if last in layers and self.spec.reduces_late:
+            raise LacksLayers(*NO_FINAL_STATE)
         emitted = file.layers or sorted({*layers, last})[:count]
         if len(emitted) != count or not set(layers) <= set(emitted):
             found = f"the layers {file.layers}" if file.layers else f"{count} layers"
-            raise InputError(
+            raise LacksLayers(
                 f"{url} extracts {found}, and the head needs {layers} and then {last}", START_FROM_PLAN
             )
         self._check_settings(url, file)

@@ -28,7 +28,7 @@ class Probed:
     """Its greedy continuation of PROBE_TEXT."""
     states: StatesFile | None
     """That sample's states, if it is an extraction server."""
-    serves_a_head: bool
+    speculates: bool
 
     @property
     def can_skip(self) -> bool:
@@ -107,5 +107,5 @@ def probe(server: Server, target: TargetSpec) -> Probed:
     elif completion.states:
         server.states_folder = completion.states.parent
         states = _first_states(server, completion.states, completion.sample)
-    serves_a_head = states is None and read_counters(server) is not None
-    return Probed(server, min(context, target.context), completion.sample, states, serves_a_head)
+    speculates = states is None and read_counters(server) is not None
+    return Probed(server, min(context, target.context), completion.sample, states, speculates)

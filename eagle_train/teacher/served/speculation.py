@@ -1,11 +1,10 @@
-"""A vLLM server that serves a head: its own count of rounds, and its speed."""
+"""Servers that are measured: their own count of rounds, and their speed."""
 
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
 
 from eagle_train.acceptance import Acceptance
 from eagle_train.errors import EagleTrainError
@@ -57,11 +56,11 @@ def _tokens_per_second(server: Server, jobs: Sequence[Job], concurrency: int) ->
         ) from None
 
 
-@dataclass(frozen=True)
-class Speculation:
+@dataclass(frozen=True, eq=False)
+class Contestant:
     server: Server
-    plain: Server | None
-    """One without a head, to compare its speed with."""
+    speculates: bool
+    """With whatever draft."""
     context: int
     generate: Callable[[Iterable[Request]], Iterator[Sample | Features | Skip]]
     plan: Callable[[Request], Job | Sample | Skip]
@@ -80,16 +79,17 @@ class Speculation:
         slack = count * (len(counters.acceptance.accepted) + 1)
         return Served(counters.acceptance, max(counters.generated - ours - slack, 0))
 
-    def speed(self, requests: Iterable[Request], levels: Sequence[int]) -> list[dict[str, Any]]:
-        """Output tokens a second at each concurrency, on the same requests."""
-        planned = (job for job in map(self.plan, requests) if isinstance(job, Job))
-        jobs, rows = list(islice(planned, max(FEWEST_TIMED, WAVES * max(levels, default=0)))), []
-        for level in levels if jobs else ():
-            log.info("Timing at concurrency %d.", level)
-            timed = list(islice(cycle(jobs), max(FEWEST_TIMED, WAVES * level)))
-            row = {"concurrency": level, "tokens_per_second": _tokens_per_second(self.server, timed, level)}
-            if self.plain:
-                row["plain_tokens_per_second"] = _tokens_per_second(self.plain, timed, level)
-                row["speedup"] = row["tokens_per_second"] / row["plain_tokens_per_second"]
-            rows.append(row)
-        return rows
+
+def time_servers(
+    servers: Sequence[Contestant], requests: Iterable[Request], levels: Sequence[int]
+) -> list[dict[int, float]]:
+    """For each, its output tokens a second at each concurrency. They take turns, on the same requests."""
+    planned = (job for job in map(servers[0].plan, requests) if isinstance(job, Job))
+    jobs = list(islice(planned, max(FEWEST_TIMED, WAVES * max(levels, default=0))))
+    speeds: list[dict[int, float]] = [{} for _ in servers]
+    for level in levels if jobs else ():
+        log.info("Timing at concurrency %d.", level)
+        timed = list(islice(cycle(jobs), max(FEWEST_TIMED, WAVES * level)))
+        for each, speed in zip(servers, speeds, strict=True):
+            speed[level] = _tokens_per_second(each.server, timed, level)
+    return speeds

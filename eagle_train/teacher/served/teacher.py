@@ -25,7 +25,7 @@ from eagle_train.teacher.served.prefixes import RECENT, Prefixes
 from eagle_train.teacher.served.preflight import LOGITS, START_FROM_PLAN, Preflight, check_context
 from eagle_train.teacher.served.probe import Probed
 from eagle_train.teacher.served.renderer import PooledRenderer, Rendering, ServerRenderer
-from eagle_train.teacher.served.speculation import Speculation
+from eagle_train.teacher.served.speculation import Contestant
 from eagle_train.teacher.served.states import discard
 
 TOP_LOGPROBS = 20
@@ -101,7 +101,7 @@ class ServedTeacher(Teacher):
         self.mode = MODES[self._method] + f", with top-{TOP_LOGPROBS} log-probabilities" * self._top_only
         self.unchecked, self.thread_safe = preflight.missed, self._method != "transformers"
         self.renderer = PooledRenderer(fleet[0].server, tensors.spec, self._render)
-        self.speculation = self._speculation(fleet)
+        self.contestants = [self._contestant(probed) for probed in plain.values()]
 
     def _join(self, server: Server, like: Server) -> None:
         if like in self._columns:
@@ -135,14 +135,13 @@ class ServedTeacher(Teacher):
             return all(columns.final is not None for columns in self._columns.values())
         return self.tensors.spec.emits_final_state(self.recipe.server.env)
 
-    def _speculation(self, fleet: Sequence[Probed]) -> Speculation | None:
-        if not (speculating := [probed for probed in fleet if probed.serves_a_head]):
-            return None
-        server, context = speculating[0].server, min(probed.context for probed in speculating)
-        plain = next((p.server for p in fleet if not p.serves_a_head and not p.states), None)
+    def _contestant(self, probed: Probed) -> Contestant:
+        server = probed.server
         # Its faults are not checked with requests of our own, which its counters would count.
         generate = partial(self._generate, [Health(server)])
-        return Speculation(server, plain, context, generate, self._jobs(server).plan)
+        return Contestant(
+            server, probed.speculates, probed.context, generate, lambda each: self._jobs(server).plan(each)
+        )
 
     def check_context(self, requests: Iterable[Request]) -> None:
         planned = self._run(

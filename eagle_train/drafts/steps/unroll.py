@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from eagle_train.drafts.eagle3.network import Network
 from eagle_train.drafts.packing import PackedBatch
+from eagle_train.drafts.steps.network import Network
 from eagle_train.ops.attention import Attention, OverContext, merge_chain, over_context
 from eagle_train.ops.visibility import Visibility
 

@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from eagle_train.drafts.base import Drafts
 from eagle_train.drafts.drafting import Cache, Picker, Tree
-from eagle_train.drafts.eagle3.network import Network
+from eagle_train.drafts.steps.network import Network
 from eagle_train.ops.attention import tiled_attention
 from eagle_train.ops.devices import without_cudnn
 from eagle_train.ops.visibility import Visibility
@@ -39,9 +39,9 @@ class CachedMemory(Cache):
         return tiled_attention(queries, keys, values, view)[0]
 
 
-class Eagle3Drafter:
+class StepDrafter:
     def __init__(self, head: Network) -> None:
-        self.head, self.device = head, head.fc.weight.device
+        self.head, self.device = head, head.lm_head.weight.device
         self.memories = [CachedMemory(head.spec.sliding_window) for _ in head.stack]
         self.length = 0
         self.picker = Picker(head)

@@ -1,0 +1,1 @@
+"""Several drafts on the same replies: their figures, their differences, and the page that shows them."""

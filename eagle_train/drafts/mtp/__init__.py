@@ -1,0 +1,1 @@
+"""The multi-token prediction (MTP) layer that ships in a target's checkpoint."""
