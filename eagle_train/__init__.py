@@ -11,6 +11,7 @@ from eagle_train.errors import EagleTrainError, InputError
 
 if TYPE_CHECKING:
     from eagle_train.commands.compare import compare
+    from eagle_train.commands.deploy import deploy
     from eagle_train.commands.diagnose import diagnose
     from eagle_train.commands.distill import capture, distill, regenerate, train
     from eagle_train.commands.evaluate import evaluate
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from eagle_train.commands.plan import plan
     from eagle_train.commands.push import push
     from eagle_train.commands.recipes import recipes
+    from eagle_train.commands.refresh import refresh
     from eagle_train.commands.verify import verify
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "InputError",
     "capture",
     "compare",
+    "deploy",
     "diagnose",
     "distill",
     "evaluate",
@@ -38,6 +41,7 @@ __all__ = [
     "plan",
     "push",
     "recipes",
+    "refresh",
     "regenerate",
     "train",
     "verify",

@@ -11,12 +11,19 @@ from typing import Any
 
 from eagle_train.errors import InputError, first_line
 
-PARTIAL = ".partial"
+PARTIAL, POINTER = ".partial", ".now"
 
 
 def digest(value: Any) -> str:
     """A stable name for JSON-like content. Key order counts, as it does in a chat template."""
     return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+def sha256(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove(path: Path) -> None:
@@ -45,7 +52,7 @@ def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
         yield partial
         if sync:
             _sync(partial)
-        if partial.is_dir():
+        if partial.is_dir() and not partial.is_symlink():
             remove(path)
         partial.replace(path)
     finally:
@@ -59,6 +66,34 @@ def link_or_copy(source: Path, path: Path) -> None:
     except OSError:
         with atomic(path) as partial:
             shutil.copyfile(source, partial)
+
+
+def _point(path: Path, to: Path | str) -> None:
+    with atomic(path, sync=False) as partial:
+        partial.symlink_to(to)
+
+
+def switch_files(folder: Path, source: Path) -> None:
+    """Give a folder the files of `source` all at once, though no call replaces a folder that is in use.
+
+    Each file becomes a link through one pointer, the pointer moves, and each link becomes a file again.
+    """
+    pointer, old, names = folder / POINTER, folder / ".old", [path.name for path in source.iterdir()]
+    if not pointer.is_symlink():
+        with atomic(old, sync=False) as partial:
+            partial.mkdir()
+            for name in names:
+                if (folder / name).is_file():
+                    link_or_copy(folder / name, partial / name)
+        _point(pointer, old.name)
+    for name in names:
+        _point(folder / name, Path(pointer.name, name))
+    _point(pointer, os.path.relpath(source, folder))
+    for name in names:
+        with atomic(folder / name) as partial:
+            shutil.copyfile(source / name, partial)
+    remove(old)
+    remove(pointer)
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

@@ -105,6 +105,8 @@ class Request:
     """The prompt's ids, or their count, where the log has them."""
     model: str | None = field(default=None, compare=False)
     """The name under which the log has the model."""
+    time: int = field(default=0, compare=False)
+    """When it was logged, in seconds since 1970, or 0."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from eagle_train.cli import show
 from eagle_train.cli.common import execute, explained
 from eagle_train.cli.comparison import comparison
 from eagle_train.cli.options import REQUIRED, argument, option, switch
+from eagle_train.cli.rollout import deployed, refreshed
 from eagle_train.errors import InputError
 
 STAGES = {
@@ -77,7 +78,7 @@ for stage, text in STAGES.items():
         option("out", Path, "--out RUN", "The run's folder.", REQUIRED),
         (o.RECIPE_FIRST, o.TRAFFIC, o.TARGET, o.SERVER, o.INIT, o.INCUMBENT),
         option("replay", list[str], "--replay PATH", "Older traffic to mix in, against forgetting. Repeats."),
-        (o.FROM, o.LIMIT, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
+        (o.FROM, *o.SELECTION, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
     )
 command(
     "plan",
@@ -88,7 +89,7 @@ command(
     option(
         "sample", int, "--sample N", "Have the target answer N requests, to measure its replies.", 0, min=0
     ),
-    (o.SERVER, o.LIMIT, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
+    (o.SERVER, *o.SELECTION, *o.REPLIES, *o.TRAINING, o.K, *o.SETTINGS),
 )
 command(
     "recipes",
@@ -103,7 +104,7 @@ command(
     argument("paths", list[str], "PATH...", "Files, folders, globs, - for stdin, or hf:OWNER/NAME."),
     option("out", Path, "--out FILE", "The OpenAI chat JSONL file to write.", REQUIRED),
     option("recipe", str, "--recipe", "A recipe whose traffic section applies."),
-    option("limit", int, "--limit", "Sample this many conversations."),
+    o.SELECTION,
     o.SET,
 )
 command(
@@ -113,14 +114,14 @@ command(
     (o.HEAD.replace(default=None), o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM, o.REPORT, o.INCUMBENT),
     option("save", Path, "--save FILE", "Keep the server's measurement, for a later --against."),
     option("against", str, "--against FILE_OR_URL", "The incumbent's server, or its saved measurement."),
-    (o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
+    (o.RECIPE, *o.SELECTION, *o.REPLIES, *o.SETTINGS),
 )
 command(
     "compare",
     "Score several drafts on the same replies, asking the target once.",
     partial(execute, "compare", comparison),
     argument("drafts", list[str], "DRAFT...", "Heads of any kind, mtp for the target's own layer, or ngram."),
-    (o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM, o.REPORT, o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
+    (o.TARGET, o.TRAFFIC, o.K, o.SERVER, o.FROM, o.REPORT, o.RECIPE, *o.SELECTION, *o.REPLIES, *o.SETTINGS),
 )
 command(
     "verify",
@@ -136,15 +137,40 @@ command(
         "Any max_model_len in your --speculative-config.",
         min=1,
     ),
-    (o.SERVER, o.TRAFFIC, o.K, o.RECIPE, *o.SETTINGS),
+    (o.SERVER, o.TRAFFIC, *o.PERIOD, o.K, o.RECIPE, *o.SETTINGS),
 )
 command(
     "diagnose",
-    "Say why acceptance is low, by experiment or from a server's metrics. Exits with 1 on an error.",
+    "Say why acceptance is low, or whether servers have drifted from a run's promise. Exits with 1 on an error.",
     partial(execute, "diagnose", show.diagnosis),
     (o.HEAD.replace(default=None), o.TARGET, o.TRAFFIC),
-    option("metrics", str, "--metrics LOG_OR_URL", "A vLLM or SGLang log, or the server's URL."),
-    (o.K, o.SERVER, o.FROM, o.RECIPE, o.LIMIT, *o.REPLIES, *o.SETTINGS),
+    option(
+        "metrics", list[str], "--metrics LOG_OR_URL", "A vLLM or SGLang log, or the server's URL. Repeats."
+    ),
+    option("interval", float, "--interval SECONDS", "How long to watch each URL: 5, or 30 with --from."),
+    (o.K, o.SERVER, o.FROM, o.RECIPE, *o.SELECTION, *o.REPLIES, *o.SETTINGS),
+)
+command(
+    "refresh",
+    "Continue a run's head on the traffic that it has not seen, and promote the result if it is better.",
+    partial(execute, "refresh", refreshed),
+    argument("run", Path, "RUN", "The run's folder."),
+    (o.TRAFFIC, o.SERVER),
+    option(
+        "deploy", list[str], "--deploy URL", "Then put the current head into this running server. Repeats."
+    ),
+    option("target", str, "--target MODEL", "A point release of the target, to move the run to."),
+    switch("force", "--force", "Train though little is new or nothing seems to gain. The gate still holds."),
+    option("restore", int, "--restore N", "Make this kept generation current, and train nothing."),
+    (o.RECIPE, *o.SELECTION, *o.TRAINING, o.K, o.SET),
+)
+command(
+    "deploy",
+    "Put a head into running vLLM servers, one at a time and without a restart. Exits with 1 if one does not take it.",
+    partial(execute, "deploy", deployed),
+    o.HEAD,
+    option("server", list[str], "--server URL", "A server to change. Repeats.", REQUIRED),
+    (o.TARGET, o.RECIPE, o.SET),
 )
 command(
     "generate",

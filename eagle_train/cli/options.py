@@ -41,7 +41,11 @@ INCUMBENT = option(
 )
 REPORT = option("report", Path, "--report FILE", "Also write this HTML report.")
 FROM = option("from_run", Path, "--from RUN", "Reuse this run's replies and states.")
-LIMIT = option("limit", int, "--limit N", "Sample this many conversations.")
+PERIOD = (
+    option("since", str, "--since WHEN", "Only requests from then on: a date, a time, or an age such as 7d."),
+    option("until", str, "--until WHEN", "Only requests from before then."),
+)
+SELECTION = option("limit", int, "--limit N", "Sample this many conversations."), *PERIOD
 K = option("k", int, "-k N", "Drafts in a round. 3 by default.")
 SET = option("settings", list[str], "--set SECTION.KEY=VALUE", "Set any recipe key. Repeats.")
 

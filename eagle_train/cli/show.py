@@ -175,6 +175,13 @@ def diagnosis(result: Result) -> str:
     if metrics := result.get("metrics"):
         length = f", length {metrics['acceptance_length']:.2f}" if metrics["acceptance_length"] else ""
         rows["The server"] = f"{metrics['rounds']:,} rounds in {metrics['intervals']:,} intervals{length}"
+    for row in result.get("sources", ()):
+        if "promised" in row:
+            rows[row["source"]] = (
+                "{acceptance_length:.2f} over {rounds:,} rounds, where {promised:.2f} was promised".format_map(
+                    row
+                )
+            )
     return sections(table(rows), findings(result), "Nothing wrong was found." * result["healthy"])
 
 
@@ -244,6 +251,8 @@ def ingested(result: Result) -> str:
         "Formats": tally("formats"),
         "Conversations": f"{result['conversations']:,} of {result['conversations_found']:,}",
         "Turns to answer": f"{result['requests']:,} (a conversation: {spread('turns_per_conversation')})",
+        "Period": result["period"]
+        and "{first} to {last}, for {requests:,} turns".format_map(result["period"]),
         "Turns with": tally("requests_with").replace("_", " "),
         "Prompt characters": spread("prompt_characters"),
         "Skipped": tally("skipped"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from eagle_train.engines.findings import for_any_engine
-from eagle_train.errors import EagleTrainError, InputError
+from eagle_train.errors import InputError
 from eagle_train.hub.publish import publish
 from eagle_train.hub.upload import check_access
 from eagle_train.progress import waiting
@@ -13,22 +13,21 @@ from eagle_train.recipe.options import Location, Locations, Options, listed
 from eagle_train.records import Finding
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import StoredRun, locked
+from eagle_train.run.ledger import LEDGER
 from eagle_train.run.requests import Requests
 from eagle_train.run.settings import settings_of
-from eagle_train.run.status import Stage, finished, met_damage
+from eagle_train.run.status import Stage, finished
 from eagle_train.sizing.capacity import check_compute, streams_from_a_launched_server
 from eagle_train.stages.begin import begin
 from eagle_train.stages.data import data_summary, make_data
-from eagle_train.stages.export import export, training_summary
-from eagle_train.stages.fit import fit
-from eagle_train.stages.launch import Rendezvous, outside_launcher
+from eagle_train.stages.export import training_summary
+from eagle_train.stages.fit import trained
+from eagle_train.stages.launch import Rendezvous, despite_damage, outside_launcher
 from eagle_train.stages.report import report
 from eagle_train.stages.restore import restore_head
-from eagle_train.stages.start import start
 from eagle_train.teacher.served.managed import managed_server
 
 Last = Literal["regenerate", "capture", "train", "report"]
-MOST_ATTEMPTS = 10
 
 
 def _distill(
@@ -62,15 +61,9 @@ def _distill(
         if training:
             restore_head(run)
 
-        for attempts_left in reversed(range(MOST_ATTEMPTS)):
-            try:
-                result = _later_stages(last, run, requests, rendezvous, stack)
-                break
-            except EagleTrainError:
-                # An outside launcher's ranks have left, and only it can start them again.
-                ranks_left = rendezvous and rendezvous.verdict and not finished(run, Stage.FIT)
-                if not attempts_left or ranks_left or not met_damage(run):
-                    raise
+        result = despite_damage(
+            lambda: _later_stages(last, run, requests, rendezvous, stack), folder, rendezvous
+        )
 
         if last == "report" and settings.hub.repo:
             findings = for_any_engine([Finding(**found) for found in result["findings"]], run.vllm)
@@ -91,12 +84,7 @@ def _later_stages(
     if not training:
         return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
 
-    if not finished(run, Stage.START):
-        start(run)
-
-    if not finished(run, Stage.FIT):
-        steps = fit(run, rendezvous)
-        export(run, steps)
+    trained(run, rendezvous)
     if last == "train":
         paths = {"run": str(folder), "head": str(folder / "head")}
         return paths | {"data": data_summary(run), "training": training_summary(run)}
@@ -107,6 +95,11 @@ def _later_stages(
 def _check_inputs(
     folder: Path, source: StoredRun | None, traffic: Locations, replay: Locations, options: Options
 ) -> None:
+    if (folder / LEDGER).exists():
+        raise InputError(
+            f"{folder} has been refreshed, so its first command no longer describes it",
+            f"Give more traffic to `refresh`. To train anew on its states, use a new --out with --from {folder}.",
+        )
     if source and source.folder == folder:
         raise InputError(
             "--from and --out name the same folder", "Give a new --out, or leave out --from to resume."

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,18 @@ def ingest(
     out: str | Path,
     recipe: str | Path | None = None,
     limit: int | None = None,
+    since: str | date | None = None,
+    until: str | date | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Write the conversations in `paths` to `out`, which only its owner can read, and return their summary.
 
     `settings` maps dotted recipe keys to values.
     """
-    selection, arguments = resolve(recipe, {"limit": limit, "settings": settings}).traffic, listed(paths)
+    selection = resolve(
+        recipe, {"limit": limit, "since": since, "until": until, "settings": settings}
+    ).traffic
+    arguments = listed(paths)
     target = Path(out).expanduser().resolve()
     _check_output(target, arguments)
     with ExitStack() as stack:

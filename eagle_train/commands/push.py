@@ -12,8 +12,7 @@ from eagle_train.hub.upload import check_access, destination
 from eagle_train.progress import waiting
 from eagle_train.recipe.options import Location, Options, resolve
 from eagle_train.records import Finding
-from eagle_train.run.folder import StoredRun, locked
-from eagle_train.stages.report import REPORT_VERSION
+from eagle_train.run.folder import REPORT_VERSION, StoredRun, locked
 from eagle_train.stages.restore import is_intact, restore_head
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import target_of

@@ -16,6 +16,7 @@ STEP = 1024
 LARGEST_AUTOMATIC = 32768
 ENOUGH_COVERAGE = 0.98
 RIDGE = 1e-3
+DISCOUNT = 0.75
 
 
 def _room_for(distinct: float) -> int:
@@ -48,6 +49,19 @@ def grown(draft_ids: Tensor, counts: Tensor) -> Tensor:
     return choose(missing.index_fill(0, draft_ids, int(counts.max()) + 1), size)
 
 
+def exchanged(draft_ids: Tensor, size: int, *counts: Tensor) -> Tensor:
+    """The tokens that are commonest where each kind of traffic weighs the same. One seen once tells little."""
+    shares = sum((each.double() - DISCOUNT).clamp(min=0) / each.sum().clamp(min=1) for each in counts)
+    assert isinstance(shares, Tensor)
+    return choose(shares.index_add(0, draft_ids, shares.new_full(draft_ids.shape, 1e-15)), size)
+
+
+def _with_old_rows(rows: Tensor, ids: Tensor, old: Tensor, old_ids: Tensor) -> Tensor:
+    kept = torch.isin(old_ids, ids)
+    rows[torch.searchsorted(ids, old_ids[kept])] = old[kept]
+    return rows
+
+
 def grown_output_layer(
     old: Tensor, old_ids: Tensor, ids: Tensor, target: TargetTensors, confidence: float
 ) -> Tensor:
@@ -64,12 +78,10 @@ def grown_output_layer(
     gram += RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
     basis = torch.linalg.solve(gram, (known.T @ (ours - ours.mean(0))).double()).float()
     rows = (ours.mean(0) + confidence * (target.output_rows(ids) - centre) @ basis).to(old.dtype)
-    rows[torch.searchsorted(ids, old_ids)] = old
-    return rows
+    return _with_old_rows(rows, ids, old, old_ids)
 
 
 def grown_rows(old: Tensor, old_ids: Tensor, ids: Tensor) -> Tensor:
     """For any other weight that adds to the logits. A new token gets the old tokens' mean row, which favours none."""
     rows = old.float().mean(0).to(old.dtype).repeat(len(ids), 1)
-    rows[torch.searchsorted(ids, old_ids)] = old
-    return rows
+    return _with_old_rows(rows, ids, old, old_ids)

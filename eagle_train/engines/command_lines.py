@@ -9,7 +9,7 @@ from pathlib import Path
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.kinds import kind_of
 from eagle_train.engines.parallelism import Parallelism, laid_out_for_extraction
-from eagle_train.engines.plugin import CONNECTOR, CONNECTOR_FOLDER, FLIGHT, carrying
+from eagle_train.engines.plugin import CONNECTOR, CONNECTOR_FOLDER, DOOR, FLIGHT, SWAP, carrying
 from eagle_train.recipe import flags
 from eagle_train.recipe.model import Recipe
 from eagle_train.target.repository import Repository
@@ -19,6 +19,7 @@ STATES_IN_MEMORY = "/dev/shm/eagle-train-states"
 SECONDS_TO_FETCH = 60
 SECRET, HIDDEN = re.compile(r"(key|token|secret|password)$", re.IGNORECASE), "YOUR_SECRET"
 SPECULATION = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
+EXTENSION = "--worker-extension-cls"
 CONNECTORS = "--kv-transfer-config", "--kv-offloading-size"
 """The second would put vLLM's offloading connector in place of the one that the first names."""
 ALLOCATOR_VARIABLE, EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:"
@@ -65,17 +66,44 @@ def _without_secrets(arguments: Sequence[str]) -> list[str]:
     return words
 
 
+def _swappable(environment: Mapping[str, str], arguments: Sequence[str]) -> str:
+    """The deployment key is left to the shell that runs it."""
+    ours, other = f"{SWAP}.Worker", flags.value_of(arguments, EXTENSION)
+    chained = {"EAGLE_TRAIN_WORKER_EXTENSION": other} if other and other != ours else {}
+    arguments = [*flags.without(arguments, EXTENSION), EXTENSION, ours]
+    if f"{DOOR}.Door" not in arguments:
+        arguments += ["--middleware", f"{DOOR}.Door"]
+    return shell_line({**environment, **chained}, carrying([DOOR, SWAP], arguments))
+
+
+def _speculation(head: Repository, spec: HeadSpec, k: int) -> dict[str, object]:
+    speculation = {"method": spec.kind, "model": head.name, "num_speculative_tokens": k}
+    return speculation | ({"revision": head.revision} if head.revision else {})
+
+
 def serve_command(recipe: Recipe, target: TargetSpec, head: Repository, spec: HeadSpec) -> str:
     """It goes into reports, so the recipe's keys are left for the user to fill in."""
-    speculation = {"method": spec.kind, "model": head.name, "num_speculative_tokens": recipe.eval.k}
-    speculation |= {"revision": head.revision} if head.revision else {}
+    speculation = _speculation(head, spec, recipe.eval.k)
     if head == target.repository:
         del speculation["model"]
     environment = {
         name: HIDDEN if SECRET.search(name) else value for name, value in recipe.server.env.items()
     }
     arguments = _without_secrets(_arguments(recipe, target, recipe.server.args))
-    return shell_line(environment, [*arguments, "--speculative-config", json.dumps(speculation)])
+    line = _swappable if recipe.server.swappable else shell_line
+    return line(environment, [*arguments, "--speculative-config", json.dumps(speculation)])
+
+
+def restart_command(given: Sequence[str], head: Repository, spec: HeadSpec, k: int) -> str:
+    """For a server that was started with these arguments."""
+    program = ["vllm"] if given[0] == "serve" else ["python", "-m", "vllm.entrypoints.openai.api_server"]
+    kept = {
+        key: value for key, value in flags.object_of(given, *SPECULATION[:2]).items() if key != "revision"
+    }
+    arguments = _without_secrets([*program, *flags.without(given, *SPECULATION)])
+    return _swappable(
+        {}, [*arguments, "--speculative-config", json.dumps(kept | _speculation(head, spec, k))]
+    )
 
 
 def sglang_command(recipe: Recipe, target: TargetSpec, head: Repository, spec: HeadSpec) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 CONNECTOR_FOLDER = Path(__file__).parents[1] / "teacher" / "plugin"
 """Users' own servers have this path in their PYTHONPATH, so it must not move."""
 CONNECTOR, FLIGHT = "eagle_train_connector", "eagle_train_flight"
+DOOR, SWAP = "eagle_train_door", "eagle_train_swap"
 UNPACK = (
     'plugin=$(mktemp -d) && echo "$0" | base64 -d | tar -xzm -C "$plugin" && '
     'export PYTHONPATH="$plugin${PYTHONPATH:+:$PYTHONPATH}" && exec "$@"'

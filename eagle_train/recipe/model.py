@@ -71,6 +71,8 @@ class ServerSettings(Section):
     """Flags to [add to `args`](distill.md#changing-vllms-flags). One that is already there gets the new value."""
     env: dict[str, str] = {}
     """More environment variables, for a launched server and for the printed commands."""
+    swappable: bool = False
+    """Print a serve command whose server [takes new heads](refresh.md#deploying-without-a-restart) while it runs."""
     vllm_version: str | None = Field(None, pattern=r"^v?\d+\.\d+[\w.+-]*$")
     """The vLLM that will serve the head, such as `0.19`. By default the oldest `--server`'s, else a recent one."""
 
@@ -217,6 +219,32 @@ class EvalSettings(Section):
     """Replies to show in the HTML report, marked by accepted token. They are traffic, so none by default."""
 
 
+class RefreshSettings(Section):
+    min_conversations: Count = 50
+    """With fewer new ones, `refresh` waits for more."""
+    may_lose: float = Field(0.03, ge=0, le=1)
+    """The share of its acceptance length on the old traffic that a promoted head may have lost."""
+    draft_vocab_size: Count | None = None
+    """Keep this size, by exchanging rare tokens for new ones. By default the `--deploy` servers', and else it grows."""
+    max_age_days: Count | None = None
+    """Older conversations leave the run."""
+    max_gb: float | None = Field(None, gt=0)
+    """The oldest conversations leave the run until its states fit, before and after each refresh."""
+    keep_generations: int = Field(4, ge=0)
+    """Earlier promoted heads to keep, for `--restore`."""
+
+
+class DeploySettings(Section):
+    interval: float = Field(20.0, ge=0, le=3600)
+    """Seconds for which a server's drafts are counted, before the swap and again after it."""
+    may_lose: float = Field(0.05, ge=0, le=1)
+    """The share of a server's acceptance length that may go, beyond noise, before its old head is put back."""
+    prompt: str | None = None
+    """What to ask an idle server, in place of 16 general prompts. Each line is one."""
+    flush_cache: bool = True
+    """Empty the prefix cache, which holds the old head's keys and values. Requests in flight are prefilled again."""
+
+
 class TrackingSettings(Section):
     wandb_project: str | None = None
     """Log to this wandb project. wandb's own variables, such as `WANDB_MODE`, apply."""
@@ -246,6 +274,8 @@ class Recipe(Section):
     train: TrainSettings = TrainSettings()
     compute: ComputeSettings = ComputeSettings()
     eval: EvalSettings = EvalSettings()
+    refresh: RefreshSettings = RefreshSettings()
+    deploy: DeploySettings = DeploySettings()
     tracking: TrackingSettings = TrackingSettings()
     hub: HubSettings = HubSettings()
 

@@ -1,6 +1,7 @@
 """The keyword arguments that the commands share. Each is short for a recipe key."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,6 +20,8 @@ class Options(TypedDict, total=False):
     hf_overrides: Mapping[str, Any] | None
     trust_remote_code: bool | None
     limit: int | None
+    since: str | date | None
+    until: str | date | None
     max_tokens: int | None
     temperature: float | None
     epochs: int | None
@@ -36,12 +39,18 @@ RECIPE_KEYS = {
     "hf_overrides": "target.hf_overrides",
     "trust_remote_code": "target.trust_remote_code",
     "limit": "traffic.limit",
+    "since": "traffic.since",
+    "until": "traffic.until",
     "max_tokens": "generate.max_tokens",
     "temperature": "generate.temperature",
     "epochs": "train.epochs",
     "nproc": "compute.nproc",
     "k": "eval.k",
 }
+
+
+CHOOSING = "limit", "since", "until"
+"""The options, and keys of `traffic`, that choose among the logs of one command."""
 
 
 def listed(locations: Locations | None) -> list[str]:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from eagle_train.recipe.moments import moment
 from eagle_train.recipe.section import Section
 
 
@@ -28,6 +29,8 @@ class FieldMap(Section):
     """An object of sampling settings and `chat_template_kwargs`. Without it, the row's own top level."""
     session: str | None = None
     """The conversation's id."""
+    time: str | None = None
+    """When the request was made. Without it, a field with a [usual name](traffic.md#times)."""
 
     @model_validator(mode="after")
     def _names_the_request(self) -> Self:
@@ -39,6 +42,10 @@ class FieldMap(Section):
 class TrafficSettings(Section):
     limit: int | None = Field(None, ge=1)
     """Use at most this many conversations, sampled fairly from all the traffic (`--limit`)."""
+    since: str | None = None
+    """Use only requests from then on: a date, a time, or an age such as `7d` (`--since`)."""
+    until: str | None = None
+    """Use only requests from before then (`--until`)."""
     max_turns: int | None = Field(None, ge=1)
     """Take at most this many turns from one conversation, sampled from its whole length."""
     weights: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
@@ -53,3 +60,10 @@ class TrafficSettings(Section):
     """The share of conversations in each of the validation and test splits."""
     held_out_cap: int = Field(200, ge=1)
     """The most conversations in each of those splits."""
+
+    @field_validator("since", "until")
+    @classmethod
+    def _is_a_moment(cls, text: str | None) -> str | None:
+        if text is not None:
+            moment(text, 0)
+        return text

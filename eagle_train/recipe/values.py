@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date
 from numbers import Real
 from pathlib import PurePath
 from types import NoneType, UnionType
@@ -57,7 +58,7 @@ def _switch(text: str) -> bool | str:
 def _text(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
-    return str(value) if isinstance(value, str | Real | PurePath) else value
+    return str(value) if isinstance(value, str | Real | PurePath | date) else value
 
 
 def _json(value: Any, name: str = "") -> Any:

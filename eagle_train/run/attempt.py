@@ -1,6 +1,5 @@
 """One attempt at a run: what is on disk, under the settings of the command at hand."""
 
-import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,6 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.run.incumbent import Incumbent, further_layers, run_incumbent
 from eagle_train.run.sampling import sampled_target
 from eagle_train.run.settings import serving_vllm, settings_of
-from eagle_train.store.keys import Keys, as_keys
 from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
@@ -43,7 +41,7 @@ class Run(StoredRun):
             # An earlier release read the target differently. Its head is finished as it began, and then judged.
             self.spec = read_head_config(folder / "start", self.target).spec
         self.recipe = recipe.changed(head={"kind": self.spec.kind})
-        self.forgotten = {*self.state.forgotten, *(source.state.forgotten if source else [])}
+        self.forgotten |= source.forgotten if source else set()
 
     @cached_property
     def incumbent(self) -> Incumbent | None:
@@ -60,10 +58,6 @@ class Run(StoredRun):
         ):
             return self.spec.aux_layers
         return tuple(sorted(self.spec.aux_layers + further))
-
-    @property
-    def forgotten_keys(self) -> Keys:
-        return as_keys(filter(re.compile("[0-9a-f]{32}").fullmatch, self.forgotten))
 
     def use_server(self, url: str) -> None:
         """For the rest of this attempt. The ranks read the recipe from the run folder."""

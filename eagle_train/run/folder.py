@@ -1,6 +1,8 @@
 """A run folder, and all that it holds."""
 
 import os
+import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,15 +22,19 @@ from eagle_train.recipe.options import Location
 from eagle_train.records import Sampling
 from eagle_train.run.holdings import Holdings
 from eagle_train.run.index import Index, IndexedRequest
+from eagle_train.run.ledger import GENERATIONS, LEDGER
 from eagle_train.store.features import FeatureStore
 from eagle_train.store.journal import Journal
-from eagle_train.store.keys import Mask, as_keys
+from eagle_train.store.keys import Keys, Mask, as_keys
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec, parse_target, target_of
 from eagle_train.target.tensors import TargetTensors, read_tensors
 
 INCUMBENT_FOLDER = "incumbent"
-RUN_VERSION = 2
+MOVING_IN = "new-target-ready"
+RUN_VERSION, REFRESHED_RUN_VERSION = 2, 3
+"""The second is only so that a release without `refresh` leaves such a run alone."""
+REPORT_VERSION = 1
 INDEX_VERSION = START_VERSION = 3
 READING = 2
 """Goes up when a release finds other requests in the same logs."""
@@ -52,6 +58,8 @@ class RunState:
     """How far our prompts agreed with the log's tokens."""
     reading: int = 1
     """The `READING` under which the index was made."""
+    began: float = field(default_factory=time.time)
+    """An age in `--since` counts back from here, so that the run resumes with the same requests."""
 
 
 class StoredRun:
@@ -59,6 +67,9 @@ class StoredRun:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.state = folder, RunState()
+        is_generation = folder.parent.name == GENERATIONS and os.path.isfile(folder.parents[1] / LEDGER)  # noqa: PTH113
+        self.home = folder.parents[1] if is_generation else folder
+        """Where its replies, its states and its copy of the target are."""
         self.index = Index.of(())
         self.skipped: dict[str, dict[str, Any]] = {}
         """Requests that gave no sample or no states, by key: the `reason`, and whether it is `permanent`."""
@@ -69,8 +80,10 @@ class StoredRun:
         self._saved: Index | None = None
         self._holdings: tuple[tuple[Any, ...], Holdings] | None = None
         if self.exists:
-            state = read_versioned(folder / "run.json", RUN_VERSION)
+            state = read_versioned(folder / "run.json", REFRESHED_RUN_VERSION)
+            state.setdefault("began", (folder / "run.json").stat().st_mtime)
             self.state = RunState(**{key: state[key] for key in vars(self.state) if key in state})
+        self.forgotten = set(self.state.forgotten)
         if (folder / "index.json").exists():
             index = read_versioned(folder / "index.json", INDEX_VERSION)
             self.sampling = Sampling(**index["sampling"]) if index.get("sampling") else None
@@ -81,7 +94,8 @@ class StoredRun:
                 self.index = self._saved = Index.read(folder / "requests.npz")
 
     def save(self) -> None:
-        write_json(self.folder / "run.json", {"version": RUN_VERSION, **vars(self.state)})
+        version = REFRESHED_RUN_VERSION if self.refreshed else RUN_VERSION
+        write_json(self.folder / "run.json", {"version": version, **vars(self.state)})
         path, sampling = self.folder / "index.json", self.sampling and self.sampling.given()
         index = {"version": INDEX_VERSION, "skipped": self.skipped, "sampling": sampling}
         if self.index is not self._saved:
@@ -103,7 +117,8 @@ class StoredRun:
         self.store.tree.mend(self.journal.tokens_of)
 
     @staticmethod
-    def existing(folder: Location) -> "StoredRun":
+    def existing(folder: Location, *, unsettled: bool = False) -> "StoredRun":
+        """With `unsettled`, the caller finishes any move to a new target before it reads the run."""
         run = StoredRun(Path(folder).expanduser().resolve())
         if not run.exists:
             raise InputError(
@@ -111,7 +126,19 @@ class StoredRun:
             )
         if not run.state.stages:
             raise InputError(f"The run in {folder} stopped before it had begun", "Run its command again.")
+        if not unsettled and (run.folder / MOVING_IN).exists():
+            raise InputError(
+                f"{folder} was stopped while it moved to a new target", "Run its `refresh` again."
+            )
         return run
+
+    @property
+    def refreshed(self) -> bool:
+        return (self.home / LEDGER).exists()
+
+    @property
+    def forgotten_keys(self) -> Keys:
+        return as_keys(filter(re.compile("[0-9a-f]{32}").fullmatch, self.forgotten))
 
     @property
     def exists(self) -> bool:
@@ -127,15 +154,15 @@ class StoredRun:
 
     @cached_property
     def tensors(self) -> TargetTensors:
-        return read_tensors(self.target, Repository(str(self.folder / "target")))
+        return read_tensors(self.target, Repository(str(self.home / "target")))
 
     @cached_property
     def journal(self) -> Journal:
-        return Journal(self.folder / "replies")
+        return Journal(self.home / "replies")
 
     @cached_property
     def store(self) -> FeatureStore:
-        return FeatureStore(self.folder / "features")
+        return FeatureStore(self.home / "features")
 
     @cached_property
     def incumbent_store(self) -> FeatureStore:
@@ -151,7 +178,7 @@ class StoredRun:
 
     @property
     def has_replies(self) -> bool:
-        return any((self.folder / name).exists() for name in ("replies", "replies.jsonl"))
+        return any((self.home / name).exists() for name in ("replies", "replies.jsonl"))
 
     @property
     def ignores_served_sampling(self) -> bool:
@@ -203,7 +230,7 @@ class StoredRun:
 
     def copied_target(self, recipe: Recipe) -> TargetSpec | None:
         """The run's own copy of the recipe's target, if it has one."""
-        copy, made_with = self.folder / "target", self.state.stages.get("replies", {})
+        copy, made_with = self.home / "target", self.state.stages.get("replies", {})
         if not copy.is_dir() or made_with.get("target.model") != recipe.target.model:
             return None
         name, _, revision = (recipe.target.model or "").partition("@")
@@ -222,7 +249,7 @@ class StoredRun:
         with atomic(self.folder / "target") as partial:
             partial.mkdir()
             if isinstance(source, StoredRun):
-                for file in (source.folder / "target").iterdir():
+                for file in (source.home / "target").iterdir():
                     link_or_copy(file, partial / file.name)
             else:
                 write_json(partial / "config.json", source.spec.config)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from eagle_train.errors import InputError, first_line
 from eagle_train.files import atomic
 from eagle_train.recipe.model import Recipe
+from eagle_train.recipe.moments import DAY
 from eagle_train.records import Request, Split
 from eagle_train.run.writing_system import writing_system_of
 from eagle_train.store.keys import KEY, Finder, Keys, Mask, positions, short, shorts
@@ -38,12 +39,16 @@ class IndexedRequest:
     """Its writing system."""
     temperature: float | None = field(default=None, compare=False)
     """None where the logged reply is kept, and in an index of version 1."""
+    day: int = field(default=0, compare=False)
+    """When it was logged, in days since 1970, or 0."""
+    intake: int = field(default=0, compare=False)
+    """The number of the refresh that took it in, or 0."""
 
     @classmethod
     def of(cls, request: Request, recipe: Recipe, target: TargetSpec, replay: bool = False) -> Self:
         temperature = None if request.logged_reply else settled(request, recipe.generate, target).temperature
         place = request.key, request.conversation, request.split, request.weight, replay
-        return cls(*place, request.source, writing_system_of(request), temperature)
+        return cls(*place, request.source, writing_system_of(request), temperature, request.time // DAY)
 
 
 class Kind(NamedTuple):
@@ -55,9 +60,21 @@ class Kind(NamedTuple):
     source: str
     script: str
     temperature: float | None
+    day: int = 0
+    intake: int = 0
 
 
 _kind_of = attrgetter(*Kind._fields)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """An `.npz` file."""
+    try:
+        yield
+    except (OSError, BadZipFile, ValueError, KeyError, EOFError) as error:
+        cause = f"Cannot read {path}: {first_line(error)}"
+        raise InputError(cause, "Restore the file, or use another folder.") from error
 
 
 def _as_array(value: Any) -> NDArray[np.uint8]:
@@ -93,18 +110,10 @@ class Index:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        @contextmanager
-        def reading() -> Iterator[None]:
-            try:
-                yield
-            except (OSError, BadZipFile, ValueError, KeyError, EOFError) as error:
-                cause = f"Cannot read {path}: {first_line(error)}"
-                raise InputError(cause, "Restore the file, or use another folder.") from error
-
-        with reading():
+        with reading(path):
             arrays = np.load(path)  # It stays open, so the names are of this index even if it is replaced.
-            kinds = list(map(Kind._make, json.loads(arrays["kinds"].tobytes())))
-            names = cache(reading()(lambda: json.loads(arrays["names"].tobytes())))
+            kinds = [Kind(*row) for row in json.loads(arrays["kinds"].tobytes())]
+            names = cache(reading(path)(lambda: json.loads(arrays["names"].tobytes())))
             return cls(arrays["keys"], arrays["conversation"], arrays["kind"], kinds, names)
 
     def write(self, path: Path) -> None:
@@ -131,6 +140,23 @@ class Index:
 
     def only(self, rows: NDArray[Any]) -> "Index":
         return Index(self.keys[rows], self.conversation[rows], self.kind[rows], self.kinds, self.names)
+
+    def changed(self, change: Callable[[Kind], Kind]) -> "Index":
+        return replace(self, kinds=list(map(change, self.kinds)))
+
+    def joined(self, other: "Index") -> "Index":
+        """The other's requests after these. Its conversations are counted apart, whatever their ids."""
+        used, kind = np.unique(np.concatenate([self.kind, other.kind + len(self.kinds)]), return_inverse=True)
+        return Index(
+            np.concatenate([self.keys, other.keys]),
+            np.concatenate([self.conversation, other.conversation + len(self.names())]),
+            kind.astype(np.int32),
+            [*map([*self.kinds, *other.kinds].__getitem__, used)],
+            cache([*self.names(), *other.names()].copy),
+        )
+
+    def conversations(self, rows: Mask | slice = slice(None)) -> int:
+        return len(np.unique(self.conversation[rows]))
 
     def with_temperatures_of(self, other: "Index") -> "Index":
         """`other` has the same requests, in the same order."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from eagle_train.files import digest
@@ -22,6 +22,7 @@ class Requests(ExitStack):
     def __init__(self, run: Run, traffic: Locations, replay: Locations) -> None:
         super().__init__()
         self.run, self.paths = run, [part for part in (listed(traffic), listed(replay)) if part]
+        self.has_prompts = bool(self.paths)
 
     @cached_property
     def stamp(self) -> str | None:
@@ -39,10 +40,13 @@ class Requests(ExitStack):
     @cached_property
     def sources(self) -> list[Traffic]:
         """Empty when the run has only another run's requests."""
-        opened = partial(
-            open_traffic, settings=self.run.recipe.traffic, hold_out=True, as_sent=self.run.as_sent
+        return list(filter(None, map(self._opened, self.paths)))
+
+    def _opened(self, paths: list[str]) -> Traffic | None:
+        run = self.run
+        return self.enter_context(
+            open_traffic(paths, run.recipe.traffic, hold_out=True, as_sent=run.as_sent, now=run.state.began)
         )
-        return [self.enter_context(opened(part)) for part in self.paths]
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -73,6 +77,10 @@ class Requests(ExitStack):
             return run.source.index.only(~run.source.index.having(run.forgotten_keys))
         if self._unchanged:
             return run.index
-        return Index.of(
-            IndexedRequest.of(request, run.recipe, run.target, replay) for request, replay in self._tagged()
+        return Index.of(self.indexed())
+
+    def indexed(self) -> Iterator[IndexedRequest]:
+        return (
+            IndexedRequest.of(each, self.run.recipe, self.run.target, replay)
+            for each, replay in self._tagged()
         )

@@ -4,14 +4,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from eagle_train.drafts.config import names_ngram, names_shipped, with_origin
+from eagle_train.drafts.config import NGRAM, names_ngram, names_shipped, with_origin
 from eagle_train.drafts.kinds import SHIPPED
+from eagle_train.errors import InputError
 from eagle_train.progress import log
 from eagle_train.recipe.keys import nested
 from eagle_train.recipe.model import Recipe
-from eagle_train.recipe.options import Location, Locations, Options, listed, resolve
+from eagle_train.recipe.options import CHOOSING, Location, Locations, Options, listed, resolve
 from eagle_train.recipe.vllm import Vllm, release_of
 from eagle_train.run.folder import StoredRun
+from eagle_train.run.ledger import Ledger
 from eagle_train.target.repository import Repository
 from eagle_train.teacher.served.http import Server
 
@@ -22,6 +24,10 @@ OF_ANY_KIND, OF_ONE_KIND = (
     ("unroll", "anchors", "block_decay", "freeze_experts"),
 )
 """The `head` keys that a run passes on to one of another kind, and the `train` keys that it does not."""
+
+
+KEPT_BY_A_REFRESH = *OF_ONE_KIND, "step_decay", "optimizer", "max_grad_norm", "seed"
+"""The other `train` keys were chosen for another head and another amount of data."""
 
 
 def _inherited(source: StoredRun) -> dict[str, Any]:
@@ -83,6 +89,8 @@ def settings_of(
     recipe: Location | None, options: Options, source: StoredRun | None, traffic: Locations
 ) -> Recipe:
     """Without a recipe, `--from` passes on its own, less what the new arguments replace."""
+    if not listed(traffic) and (options.get("since") or options.get("until")):
+        raise InputError("--since and --until choose among logs, and none were given", "Pass --traffic PATH.")
     base = _inherited(source) if source else {}
     if options.get("init"):
         base.pop("head", None)
@@ -90,8 +98,33 @@ def settings_of(
         asked = nested(options.get("settings") or {}, "The arguments", once=False).get("head")
         base = _passed_on(source, base, asked if isinstance(asked, dict) else {})
     if source and listed(traffic):
-        base["traffic"] = base["traffic"] | {"limit": None}
+        base["traffic"] = base["traffic"] | dict.fromkeys(CHOOSING)
     return _pinned(with_origin(resolve(recipe, options, base)), source)
+
+
+def refresh_settings(recipe: Location | None, options: Options, run: StoredRun, ledger: Ledger) -> Recipe:
+    """The run's own, or those of `recipe`, less what made its first head. They hold for one command."""
+    if options.get("init") or options.get("incumbent"):
+        raise InputError(
+            "A refresh continues the run's own head, and is measured against it",
+            "Leave out `init` and `incumbent`.",
+        )
+    base = _inherited(run) | {"compute": run.state.recipe["compute"] | {"nproc": None}}
+    if recipe is not None:
+        # A built-in recipe names a target, which must not undo a move to another.
+        base = resolve(recipe, {}).model_dump(mode="json") | {"target": base["target"]}
+    base["traffic"] = base["traffic"] | dict.fromkeys(CHOOSING * (recipe is None))
+    base["eval"] = base["eval"] | {"incumbent": NGRAM}
+    if ledger.current:
+        base["head"] = {"grow_vocab": base["head"].get("grow_vocab")}
+        base["train"] = {key: value for key, value in base["train"].items() if key in KEPT_BY_A_REFRESH}
+    return _pinned(resolve(None, options, base), run)
+
+
+def continuing(settings: Recipe, ledger: Ledger) -> Recipe:
+    """With the current head to start from. Without one, the run starts as it first did."""
+    folder = ledger.current_folder
+    return settings.changed(head={"init": str(folder / "head")}) if folder else settings
 
 
 def serving_vllm(recipe: Recipe, *runs: StoredRun | None) -> Vllm:

@@ -11,6 +11,7 @@ from eagle_train.errors import InputError
 from eagle_train.files import remove
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe, StoreSettings
+from eagle_train.recipe.options import CHOOSING
 from eagle_train.records import Finding
 from eagle_train.run.folder import READING, StoredRun
 from eagle_train.run.index import Index
@@ -80,15 +81,19 @@ def must_train_again(run: Run, index: Index) -> bool:
     return run.training_began and index != run.index
 
 
-def set_training_aside(run: StoredRun) -> Path:
-    """Keep the head and its report under `earlier/`, and clear the way for training on other data."""
+def set_training_aside(run: StoredRun, folder: Path | None = None) -> Path:
+    """Keep the head and its report under `earlier/`, and clear the way for training on other data.
+
+    `folder` is that of one generation.
+    """
+    folder = folder or run.folder
     kept = run.folder / "earlier" / str(len(list(run.folder.glob("earlier/*"))) + 1)
     for name in KEPT_OUTPUTS:
-        if (run.folder / name).exists():
+        if (folder / name).exists():
             kept.mkdir(parents=True, exist_ok=True)
-            (run.folder / name).rename(kept / name)
+            (folder / name).rename(kept / name)
     for name in OTHER_OUTPUTS:
-        remove(run.folder / name)
+        remove(folder / name)
     return kept
 
 
@@ -151,7 +156,8 @@ def fingerprints(run: Run) -> dict[str, dict[str, Any]]:
     features = replies | {"head.aux_layers": list(run.spec.aux_layers), "store.dtype": recipe.store.dtype}
     features |= {} if _doubtful(run, run) else _server_settings(run)
     training = recipe.flat("traffic", "head", "train") | {"eval.k": recipe.eval.k}
-    del training["traffic.limit"]
+    for key in CHOOSING:
+        del training[f"traffic.{key}"]
     return {"replies": replies, "features": features, "training": training}
 
 
@@ -172,14 +178,17 @@ def check_source(source: StoredRun, recipe: Recipe) -> None:
     )
 
 
-def check_settings(run: Run) -> None:
-    """Refuse settings under which the stored work would be wrong."""
-    now, recorded, source = fingerprints(run), run.state.stages, run.source
-    reuse = f"Use that value, or a new --out with --from {run.folder} to reuse its"
+def _reuse(run: Run) -> str:
+    return f"Use that value, or a new --out with --from {run.folder} to reuse its"
+
+
+def check_stored(run: Run) -> None:
+    """Refuse settings under which the replies or the states would be wrong."""
+    now, recorded = fingerprints(run), run.state.stages
     if len(run.journal):
         _check(run, recorded["replies"], now["replies"], "Use that value, or a new --out.")
     if len(run.store):
-        _check(run, run.store.fingerprint, now["features"], f"{reuse} replies.")
+        _check(run, run.store.fingerprint, now["features"], f"{_reuse(run)} replies.")
     # An upgrade or a repair can take a full store a little past the cap that it has had.
     lowered = run.recipe.store.half_cap < StoreSettings(**run.state.recipe.get("store", {})).half_cap
     if len(run.store) and lowered and run.store.size() > run.recipe.store.half_cap:
@@ -187,6 +196,12 @@ def check_settings(run: Run) -> None:
             f"{run.folder} holds {run.store.size() / 1e9:,.3g} GB of states, over half of store.max_gb",
             f"Raise it, or delete {run.store.folder} and keep the replies.",
         )
+
+
+def check_settings(run: Run) -> None:
+    """Refuse settings under which any stored work would be wrong."""
+    check_stored(run)
+    now, recorded, source = fingerprints(run), run.state.stages, run.source
     if run.training_began:
         # A `train` key that the run's release lacked must stay unset.
         lacked = dict.fromkeys(key for key in now["training"] if key.startswith("train."))
@@ -197,7 +212,7 @@ def check_settings(run: Run) -> None:
         )
         if str(made_with.get("traffic.keep_replies")).lower() in ("false", "no", "off"):
             made_with["traffic.keep_replies"] = False  # As text it was a glob, which matched no model.
-        _check(run, made_with, wanted, f"{reuse} replies and states.")
+        _check(run, made_with, wanted, f"{_reuse(run)} replies and states.")
     if source:
         check_source(source, run.recipe)
         if (

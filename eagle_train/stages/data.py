@@ -36,7 +36,7 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
         run.journal.add(run.store.sample(key))
     run.store.mend(run.index.keys[status.capturable(run)])
     unanswered, skips = status.unanswered(run), []
-    if not requests.paths:
+    if not requests.has_prompts:
         if unasked := int((unanswered & ~run.skipping()).sum()):
             cause = f"The run in --from has no reply yet to {unasked:,} requests"
             raise InputError(cause, "Finish it, or give its --traffic too.")
@@ -102,7 +102,7 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
 
 def _check_prompts(run: Run, requests: Requests, teacher: Teacher) -> None:
     """Before the first reply, which is when a wrong template costs least."""
-    if not requests.sources[0].summary["requests_with"]["token_counts"]:
+    if not (requests.sources and requests.sources[0].summary["requests_with"]["token_counts"]):
         return
     renderer = teacher.renderer or Tokenizer(run.target, run.recipe.target.trust_remote_code)
     run.state.prompt_check = check = check_prompts(requests.sources[0], renderer, run.recipe)

@@ -1,6 +1,5 @@
 """Export the best checkpoint as the run's head."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ from eagle_train.assess.scorer import acceptance_length
 from eagle_train.drafts.folder import StoredHead, read_head
 from eagle_train.drafts.kinds import SHIPPED, SIDE_FILES
 from eagle_train.errors import EagleTrainError
-from eagle_train.files import atomic, read_versioned, remove, write_json
+from eagle_train.files import atomic, read_versioned, remove, sha256, write_json
 from eagle_train.progress import waiting
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import StoredRun
@@ -18,13 +17,6 @@ from eagle_train.training.tracking import read_metrics
 OUTCOME_VERSION = 2
 """Version 1 has no `sha256`."""
 CONFIG, WEIGHTS = HEAD_FILES = "config.json", "model.safetensors"
-
-
-def sha256(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digests_of(head: Path) -> dict[str, str | None]:

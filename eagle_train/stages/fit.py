@@ -5,9 +5,12 @@ from eagle_train.processes import release_memory
 from eagle_train.progress import log
 from eagle_train.run import splits
 from eagle_train.run.attempt import Run
+from eagle_train.run.status import Stage, finished
 from eagle_train.run.trainer import fit_here, schedule_of
 from eagle_train.sizing.ranks import idle_findings
+from eagle_train.stages.export import export
 from eagle_train.stages.launch import Rendezvous, start_ranks
+from eagle_train.stages.start import start
 from eagle_train.training.backend import uses_deepspeed
 
 
@@ -35,3 +38,13 @@ def fit(run: Run, rendezvous: Rendezvous | None) -> int:
     run.tensors.release()  # Streaming has used the output layer.
     release_memory()
     return steps
+
+
+def trained(run: Run, rendezvous: Rendezvous | None) -> None:
+    """Those of `start`, `fit` and `export` that are not finished."""
+    if not finished(run, Stage.START):
+        start(run)
+    if not finished(run, Stage.FIT):
+        export(run, fit(run, rendezvous))
+    if rendezvous:
+        rendezvous.has_trained = True

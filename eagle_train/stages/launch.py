@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from eagle_train.files import read_json
 from eagle_train.processes import end_with_parent, free_port
 from eagle_train.progress import child_speaks, waiting
 from eagle_train.run.folder import StoredRun
+from eagle_train.run.status import met_damage
 from eagle_train.run.trainer import fit_here
 from eagle_train.training.backend import launched, rank_count
 
@@ -25,19 +27,22 @@ WAIT_FOR_A_STEP = timedelta(minutes=30)
 SECONDS_TO_SAVE = 300
 ERROR_FILE = ".rank-error.json"
 STARTED = "Rank 0 has started."
+MOST_ATTEMPTS = 10
+Result = TypeVar("Result")
 
 
 class Rendezvous:
     """Where the ranks wait, for days if need be, while rank 0 makes the data. No GPU is held until they leave."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: Path) -> None:
+        self._home = home
         self._speaks = os.environ.get("LOCAL_RANK") == "0"
         """For its node, whose log may be the only one that somebody reads."""
         address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         with waiting(f"the ranks to meet at {address}", any_rank=self._speaks):
             store, self.rank, self.size = next(dist.rendezvous("env://", timeout=WAIT_FOR_A_STEP))
         self.store = dist.PrefixStore(f"eagle-train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        self.verdict = ""
+        self.verdict, self.has_trained = "", False
 
     def tell(self, verdict: str) -> None:
         """Only rank 0 speaks, and only once."""
@@ -47,7 +52,7 @@ class Rendezvous:
             with waiting("the other ranks to start"):
                 self.store.wait([f"heard/{rank}" for rank in range(1, self.size)], WAIT_FOR_A_STEP)
 
-    def follow(self, folder: Path) -> None:
+    def follow(self) -> None:
         with waiting("rank 0 to make the data", any_rank=self._speaks):
             self.store.wait(["verdict"], WAIT_FOR_DATA)
         verdict = self.store.get("verdict").decode()
@@ -55,11 +60,13 @@ class Rendezvous:
         if verdict == "failed":
             raise EagleTrainError("Rank 0 stopped before training", "See its message.")
         if verdict == "train":
-            self.train(folder)
+            self.train(self._home / self.store.get("folder").decode())
 
     def train(self, folder: Path) -> None:
         from eagle_train.training.zero import ZeroBackend, join_ranks
 
+        if not self.rank:
+            self.store.set("folder", str(folder.relative_to(self._home)))
         self.tell("train")
         if not (folder / "start.json").exists():
             raise EagleTrainError(
@@ -135,12 +142,26 @@ def outside_launcher(folder: Path) -> Iterator[Rendezvous | None]:
     if not launched():
         yield None
         return
-    rendezvous = Rendezvous()
+    rendezvous = Rendezvous(folder)
     if rendezvous.rank:
-        rendezvous.follow(folder)
+        rendezvous.follow()
     try:
         yield rendezvous
     except BaseException:
         rendezvous.tell("failed")
         raise
     rendezvous.tell("finished")
+
+
+def despite_damage(work: Callable[[], Result], folder: Path, rendezvous: Rendezvous | None) -> Result:
+    """Work that meets a damaged file fails, and mends it when it is called again."""
+    for _ in range(MOST_ATTEMPTS - 1):
+        try:
+            return work()
+        except EagleTrainError:
+            # An outside launcher's ranks have left, and only it can start them again.
+            if (rendezvous and rendezvous.verdict and not rendezvous.has_trained) or not met_damage(
+                StoredRun(folder)
+            ):
+                raise
+    return work()

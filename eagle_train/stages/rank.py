@@ -28,10 +28,10 @@ def main(folder: Path) -> None:
     show_messages(logging.INFO if os.environ["RANK"] == "0" else logging.ERROR)
     if os.environ["RANK"] == "0":
         print(STARTED, file=sys.stderr, flush=True)
-    rendezvous = Rendezvous()
+    rendezvous = Rendezvous(folder)
     try:
         with waiting("training to finish"):
-            rendezvous.follow(folder) if rendezvous.rank else rendezvous.train(folder)
+            rendezvous.follow() if rendezvous.rank else rendezvous.train(folder)
     except Exception as error:
         _leave_word(folder, failure_of(error))
         raise

@@ -20,13 +20,13 @@ from eagle_train.recipe.vllm import Vllm
 from eagle_train.records import Finding
 from eagle_train.run import splits, status
 from eagle_train.run.attempt import Run
+from eagle_train.run.folder import REPORT_VERSION
 from eagle_train.run.prompt_check import prompt_findings
 from eagle_train.run.sampling import mix
 from eagle_train.stages import incumbent
 from eagle_train.stages.data import data_summary
 from eagle_train.stages.export import training_summary
 
-REPORT_VERSION = 1
 MEASURED = {
     "not_lossless",
     "wrong_target",

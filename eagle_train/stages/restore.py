@@ -10,21 +10,29 @@ from typing import Any
 from eagle_train.assess.scorer import acceptance_length
 from eagle_train.drafts.folder import StoredHead, read_head
 from eagle_train.errors import EagleTrainError, InputError
-from eagle_train.files import PARTIAL, atomic, read_versioned, remove
+from eagle_train.files import (
+    PARTIAL,
+    POINTER,
+    atomic,
+    link_or_copy,
+    read_versioned,
+    remove,
+    sha256,
+    switch_files,
+)
 from eagle_train.progress import log
 from eagle_train.run import splits
-from eagle_train.run.folder import StoredRun
+from eagle_train.run.folder import REPORT_VERSION, StoredRun
+from eagle_train.run.ledger import Ledger
 from eagle_train.stages.export import (
     CONFIG,
     HEAD_FILES,
     OUTCOME_VERSION,
     WEIGHTS,
     digests_of,
-    sha256,
     trained_head,
     write_outcome,
 )
-from eagle_train.stages.report import REPORT_VERSION
 from eagle_train.store.damage import Damaged
 from eagle_train.training.checkpoints import Checkpoints
 
@@ -33,7 +41,10 @@ SCORE_MAY_FALL = 0.02
 
 
 def _outcome(run: StoredRun) -> dict[str, Any]:
-    path = run.folder / "outcome.json"
+    """That of the current head."""
+    ledger = Ledger.of(run.folder)
+    # Generation 1's is moved there after the ledger is written.
+    path = (run.folder if run.training_began else ledger.current_folder or run.folder) / "outcome.json"
     return read_versioned(path, OUTCOME_VERSION) if path.exists() else {}
 
 
@@ -110,23 +121,55 @@ def _fault(path: Path) -> str:
     return f"{path} {'is not the file that the run exported' if path.exists() else 'is missing'}"
 
 
+def _keep_changed(run: StoredRun, path: Path) -> str:
+    """The change may have been meant."""
+    names = chain([path.name], (f"{path.stem}-{number}{path.suffix}" for number in count(2)))
+    kept = next(free for name in names if not (free := run.folder / "replaced" / name).exists())
+    kept.parent.mkdir(exist_ok=True)
+    link_or_copy(path, kept)
+    return f" What was there is now {kept}."
+
+
 def _replace(run: StoredRun, path: Path, original: Path) -> None:
-    """The changed file is kept, as the change may have been meant."""
     message = f"{_fault(path)}, so it is exported again."
-    if path.exists():
-        names = chain([path.name], (f"{path.stem}-{number}{path.suffix}" for number in count(2)))
-        kept = next(free for name in names if not (free := run.folder / "replaced" / name).exists())
-        kept.parent.mkdir(exist_ok=True)
-        path.replace(kept)
-        message += f" What was there is now {kept}."
-    log.warning("%s", message)
+    log.warning("%s", message + (_keep_changed(run, path) if path.exists() else ""))
     path.parent.mkdir(exist_ok=True)
     with atomic(path) as partial:
         shutil.copyfile(original, partial)
 
 
+def publish_current(run: StoredRun) -> None:
+    """Make `RUN/head` a copy of the current generation's head. It is a whole head at every moment."""
+    ledger, head = Ledger.of(run.folder), run.folder / "head"
+    if not (folder := ledger.current_folder):
+        remove(head)
+        return
+    if is_intact(run) and not (head / POINTER).is_symlink():
+        return
+    if (digests := _outcome(run).get("sha256")) and digests != digests_of(folder / "head"):
+        raise EagleTrainError(
+            f"{folder / 'head'} is not the head that the run exported",
+            "Restore it from a copy, or choose another generation with `refresh --restore`.",
+        )
+    outcomes = (read_versioned(path, OUTCOME_VERSION) for path in folder.parent.glob("*/outcome.json"))
+    known = {digest for each in outcomes for digest in each.get("sha256", {}).values()}
+    for name, digest in digests_of(head).items():
+        if digest and digest not in known and digest != sha256(folder / "head" / name):
+            log.warning("%s.%s", _fault(head / name), _keep_changed(run, head / name))
+    head.mkdir(exist_ok=True)
+    switch_files(head, folder / "head")
+
+
 def restore_head(run: StoredRun, *, mend: bool = True) -> None:
     """The caller holds the run's lock. Without `mend`, the run stays as it is, and any fault is an error."""
+    if run.refreshed and not run.training_began:
+        if not (mend or is_intact(run)):
+            raise EagleTrainError(
+                f"{run.folder / 'head'} is not its current generation's head",
+                "Without --dry-run, it is restored.",
+            )
+        publish_current(run)
+        return
     folder, reports = run.folder / "head", [run.folder / "report.json", run.folder / "report.html"]
     if not (folder.exists() or reports[0].exists()) or is_intact(run):
         return

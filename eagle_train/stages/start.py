@@ -10,15 +10,17 @@ from eagle_train.assess.scorer import acceptance_length, score_split
 from eagle_train.drafts import vocabulary
 from eagle_train.drafts.config import HeadConfig
 from eagle_train.drafts.folder import OUTPUT, StoredHead, read_head
+from eagle_train.drafts.interface import Output
 from eagle_train.drafts.kinds import kind_of
 from eagle_train.drafts.vocabulary import grown_output_layer
 from eagle_train.errors import InputError
-from eagle_train.files import write_json
+from eagle_train.files import read_versioned, write_json
 from eagle_train.progress import log, waiting
 from eagle_train.records import Features, Hyperparameters
 from eagle_train.run import splits
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import START_VERSION
+from eagle_train.run.ledger import Ledger
 from eagle_train.run.states import RunStates
 from eagle_train.training.defaults import hyperparameters_for
 from eagle_train.training.examples import Examples
@@ -26,6 +28,8 @@ from eagle_train.training.schedule import epoch_tokens
 from eagle_train.training.scoring import total
 
 GROWTH_MAY_COST = 0.01
+MOST_COUNTED = 100_000
+"""Replies of the replay, to tell which tokens it needs."""
 ROWS_AN_INPUT = 8
 """A new head may read about this many rows for each of its aux values, if there are so many."""
 
@@ -45,15 +49,29 @@ def _new(run: Run, counts: Tensor, members: Examples, hyper: Hyperparameters) ->
     return StoredHead(HeadConfig.for_target(spec, run.target), weights, draft_ids).borrowing(run.tensors)
 
 
-def _grown(run: Run, old: StoredHead, counts: Tensor, before: float) -> tuple[StoredHead, float]:
-    """The new rows are made more timid until they cost next to nothing on the validation split."""
-    ids = vocabulary.grown(old.draft_ids, counts)
+def _new_ids(run: Run, old: Tensor, counts: Tensor) -> Tensor | None:
+    """For a head that is continued, if its vocabulary is to change."""
+    coverage, asked = vocabulary.coverage(old, counts), run.recipe.head.grow_vocab
+    wanted = coverage < 1 and (coverage < vocabulary.ENOUGH_COVERAGE if asked is None else asked)
+    if not (size := run.refreshed and run.recipe.refresh.draft_vocab_size):
+        return vocabulary.grown(old, counts) if wanted else None
+    if kind_of(run.spec).output(run.spec) is not Output.OWN or (size == len(old) and not wanted):
+        return None
+    replay = splits.examples(run, "train", replay=True)
+    earlier = splits.token_counts(run, replay[:: len(replay) // MOST_COUNTED + 1])
+    return vocabulary.exchanged(old, size, counts, earlier)
+
+
+def _grown(
+    run: Run, old: StoredHead, ids: Tensor, before: float, trains_output: bool
+) -> tuple[StoredHead, float]:
+    """New rows that will be trained are made more timid until they cost next to nothing on the validation split."""
     config = replace(old.config, spec=replace(old.config.spec, draft_vocab_size=len(ids)))
     others = {
         name: vocabulary.grown_rows(old.weights[name], old.draft_ids, ids)
         for name in kind_of(config.spec).token_rows(config.spec)
     }
-    for confidence in (1.0, 0.75, 0.5, 0.0):
+    for confidence in (1.0, 0.75, 0.5, 0.0) if trains_output else (1.0,):
         rows = grown_output_layer(old.weights[OUTPUT], old.draft_ids, ids, run.tensors, confidence)
         grown = replace(old, config=config, weights=old.weights | others | {OUTPUT: rows}, draft_ids=ids)
         if (after := acceptance_length(run, grown, "validation")) >= (1 - GROWTH_MAY_COST) * before:
@@ -61,9 +79,11 @@ def _grown(run: Run, old: StoredHead, counts: Tensor, before: float) -> tuple[St
     return grown, after
 
 
-def _continued(run: Run, init: str, counts: Tensor) -> tuple[StoredHead, dict[str, Any]]:
+def _continued(
+    run: Run, init: str, counts: Tensor, hyper: Hyperparameters
+) -> tuple[StoredHead, dict[str, Any]]:
     """The head to start from, and what `start.json` records of the old one."""
-    head, settings = read_head(init, run.tensors, vllm=run.vllm), run.recipe.head
+    head = read_head(init, run.tensors, vllm=run.vllm)
     own_layers = head.config.spec.aux_layers == run.spec.aux_layers
     head = head.changed(spec=replace(head.config.spec, aux_layers=run.spec.aux_layers))
     length = acceptance_length(run, head, "validation")
@@ -87,15 +107,22 @@ def _continued(run: Run, init: str, counts: Tensor) -> tuple[StoredHead, dict[st
         head = head.changed(spec=run.spec)
         facts["validation_after_move"] = length = acceptance_length(run, head, "validation")
         log.info("With the new settings, before training: %.3f.", length)
-    if coverage < 1 and (
-        coverage < vocabulary.ENOUGH_COVERAGE if settings.grow_vocab is None else settings.grow_vocab
-    ):
-        head, facts["validation_after_growth"] = _grown(run, head, counts, length)
+    if (ids := _new_ids(run, head.draft_ids, counts)) is not None:
+        head, facts["validation_after_growth"] = _grown(
+            run, head, ids, length, not (run.refreshed and hyper.freeze_output)
+        )
         log.info(
             "With %d tokens, before training: %.3f.", len(head.draft_ids), facts["validation_after_growth"]
         )
     rounds = {scored.key: scored.rounds[k] for scored in tested} if own_layers else None
     return head, {"old_head": facts, "old_rounds": rounds}
+
+
+def _parents_method(run: Run) -> Hyperparameters | None:
+    """For a generation that continues another: how that one was trained."""
+    if not (run.refreshed and (parent := Ledger.of(run.home).current_folder)):
+        return None
+    return Hyperparameters(**read_versioned(parent / "start.json", START_VERSION).get("method", {}))
 
 
 @waiting("the draft vocabulary and the head's first weights")
@@ -106,10 +133,10 @@ def start(run: Run) -> None:
             cause = f"The {split} split has no reply of two tokens or more"
             raise InputError(cause, "Give more traffic, or raise --max-tokens.")
     init, members = run.recipe.head.init, splits.training_examples(run, run.recipe.train)
-    hyper = hyperparameters_for(run.recipe, run.spec, epoch_tokens(members))
+    hyper = hyperparameters_for(run.recipe, run.spec, epoch_tokens(members), _parents_method(run))
     old: dict[str, Any] = {"old_head": None, "old_rounds": None}
     if init:
-        head, old = _continued(run, init, splits.token_counts(run, splits.examples(run, "train")))
+        head, old = _continued(run, init, splits.token_counts(run, splits.examples(run, "train")), hyper)
     else:
         head = _new(run, splits.token_counts(run, members), members, hyper)
     if not init or hyper.epochs:

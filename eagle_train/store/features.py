@@ -92,6 +92,13 @@ class FeatureStore(Samples):
     def size(self) -> int:
         return int(self._states.shard_ends().sum()) + self.tree.size()
 
+    def in_oldest_shards(self, keys: Keys, size: float) -> Mask:
+        """Which of `keys` are in the first shards that have any of them, and that make up so many bytes."""
+        places, ends = self.places(keys), self._states.shard_ends()
+        shard = np.append(self.tree.table.columns("shard")[0], 0)[places]
+        numbers = np.unique(shard[shard > 0])
+        return np.isin(shard, numbers[: ends[numbers].cumsum().searchsorted(size) + 1])
+
     def rounded(self, aux: Tensor) -> Tensor | EightBitRows:
         """Aux states as this store keeps them."""
         return to_eight_bits(aux) if self.fingerprint.get("store.dtype") == "int8" else aux.bfloat16()

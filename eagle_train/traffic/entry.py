@@ -22,6 +22,8 @@ class Place(NamedTuple):
     file: File
     line: int
     """The line on which a row starts, or its number in a Parquet file or a Hub dataset."""
+    time: int = 0
+    """When it was logged, as in `times`."""
 
 
 @dataclass(slots=True)
@@ -51,6 +53,13 @@ class Entry:
     """The ids of its prompt, or their count, as the server gave them."""
     served: JsonObject | None = None
     """The sampling that the engine logged beside the request, with its own defaults filled in."""
+    time: int = 0
+    """When the request was logged."""
+    turn_times: dict[int, int] | None = None
+    """For the turns that have a time of their own, by the number of messages before them."""
+
+    def time_at(self, end: int) -> int:
+        return self.turn_times.get(end, self.time) if self.turn_times else self.time
 
     def turns(self) -> list[int]:
         """For each point at which the assistant is due to speak, the number of messages before it."""

@@ -24,7 +24,8 @@ _ENTRY = np.dtype(
     [(name, np.uint64) for name in ("file", "line", "session", "row_id", "identity", "turns", "traits")]
 )
 _TURN = np.dtype(
-    [(name, np.uint64) for name in ("history", "request", "end", "characters", "wanted", "reply_kept")]
+    [(name, np.uint64) for name in ("history", "request", "end", "characters")]
+    + [(name, np.uint64) for name in ("wanted", "reply_kept", "time")]
 )
 _BITS = [1 << bit for bit in range(6)]
 REPLIED, TOOLS, THINKING, SAMPLED, CONSTRAINED, SEEN = map(np.uint64, _BITS)
@@ -69,6 +70,7 @@ class Index:
     wanted: Mask
     reply_kept: Mask
     """For each turn, whether its logged reply is used."""
+    time: NDArray[np.uint64]
     entry: Numbers
     """For each turn, its entry."""
     last: Numbers
@@ -119,7 +121,7 @@ class Indexer:
                 request = identity = hash64(encode([[(options, last and entry.tail)]]), request)
             if reply := kept_reply(entry, end, last, self._keep):
                 request = hash64(encode(reply), request)
-            turns += history, request, end, characters, end not in excluded, bool(reply)
+            turns += history, request, end, characters, end not in excluded, bool(reply), entry.time_at(end)
         if not asked:
             raise Unusable("no_turn")
         if "tool_calls" in messages[-1]:
@@ -149,6 +151,7 @@ class Indexer:
             turns["characters"],
             turns["wanted"] > 0,
             turns["reply_kept"] > 0,
+            turns["time"],
             np.repeat(np.arange(len(entries)), counts),
             np.cumsum(counts) - 1,
             list(self._files),

@@ -1,11 +1,14 @@
 """Pass each row of each file to the reader of its format, and spool what comes back."""
 
+import os
 import re
 import time
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from eagle_train.errors import InputError
@@ -25,6 +28,7 @@ from eagle_train.traffic.parameters import read_sampling
 from eagle_train.traffic.redact import redact
 from eagle_train.traffic.skips import ROW_FAULTS, Skips, Unusable, reason_for
 from eagle_train.traffic.spool import Shelf, Spool
+from eagle_train.traffic.times import dated, dated_line
 from eagle_train.traffic.values import field_name, with_field_names
 
 _SPEAKERS = {"role", "from", "lc"}
@@ -48,10 +52,12 @@ class Reading:
         self._line_readers = [reader for reader in self._readers if reader.reads_lines]
         self._strays, self._is_log = Skips(), False
         """The file's lines of plain text: chatter if it turns out to be a program's log, and else faults."""
+        self._written = 0.0
         self._reader_for = lru_cache(maxsize=4096)(self._detect)
 
     def add(self, entry: Entry, place: Place, format_name: str) -> None:
         pair_calls(entry.messages)
+        entry.time = entry.time or place.time
         if entry.served and not self._as_sent:
             entry.sampling = read_sampling(entry.sampling | read_sampling(entry.served))
         entry.served = None
@@ -81,7 +87,7 @@ class Reading:
         return is_log or self._detect(names) is not None
 
     def _row(self, logged: Row, place: Place) -> None:
-        logged = without_loguru(logged)
+        place, logged = dated(place, logged), without_loguru(logged)
         if (rows := frame_rows(logged)) is None:
             row = with_field_names(logged)
             wanting = (reader for reader in self._choosy if reader.wants(row))
@@ -107,6 +113,7 @@ class Reading:
         self._is_log |= self.formats.total() > count
 
     def _line(self, line: str, place: Place, reason: str) -> None:
+        place = dated_line(place, line, self._written)
         if any(reader.read_line(line, place) for reader in self._line_readers):
             self._is_log = True
         elif line.endswith("}") and line.count("}") > line.count("{") and '":' in line:  # A row's end.
@@ -138,11 +145,13 @@ class Reading:
 
     def _file(self, file: File) -> None:
         self._strays, self._is_log = Skips(), False
-        for line, value in read_rows(file, self._is_row):
+        path, wrapped = Path(file.name).expanduser(), array("I")
+        self._written = path.stat().st_mtime if os.path.isfile(path) else time.time()  # noqa: PTH113 (it never raises)
+        for line, value in read_rows(file, self._is_row, wrapped):
             if value is IS_LOG:
                 self._is_log = True
             else:
-                self._value(value, Place(file, line))
+                self._value(value, Place(file, line, wrapped[line - 1] if 0 < line <= len(wrapped) else 0))
         if not self._is_log:
             self.skips.extend(self._strays)
 

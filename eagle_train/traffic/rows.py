@@ -5,10 +5,13 @@ from dataclasses import replace
 
 from eagle_train.records import Message, calls_as_sent
 from eagle_train.traffic.entry import Entry, JsonObject, Row
+from eagle_train.traffic.times import as_text, seconds
 from eagle_train.traffic.values import nested
 
 EARLIER = "earlier_requests"
 """How the thread's earlier requests differed from its last, where any did."""
+TURN_TIMES = "turn_times"
+"""Those that differ from the row's own, by the number of messages before the turn."""
 _MAY_DIFFER = 200
 """So many characters at the end of a prompt open the reply, and need not be in the next prompt."""
 
@@ -24,10 +27,13 @@ def _row(entry: Entry) -> Row:
         if position < len(messages):
             messages[position] = {**messages[position], "weight": 0}
     row: Row = {"messages": messages, **entry.sampling, **entry.options}
+    times = {end: entry.time_at(end) for end in entry.turns()} if entry.turn_times else {}
     for name, value in (
         ("tools", entry.tools),
         ("chat_template_kwargs", entry.template_kwargs),
         ("model", entry.model),
+        ("timestamp", entry.time and as_text(entry.time)),
+        (TURN_TIMES, {str(end): as_text(time) for end, time in times.items() if time not in (0, entry.time)}),
         ("rendered_prompt", entry.rendered),
         ("rendered_reply", entry.rendered_reply),
         ("prompt_token_ids" if isinstance(entry.seen, list) else "prompt_tokens", entry.seen),
@@ -74,9 +80,10 @@ def to_row(name: str, last: Entry, earlier: list[Entry], *, branched: bool) -> R
     if last.context_only:
         asked = {end for entry in earlier for end in entry.turns() if end not in entry.context_only}
         last = replace(last, context_only=tuple(set(last.context_only) - asked))
-    row = _row(last)
     if all(not branched and _is_implied(entry, last) for entry in earlier):
-        return names | row
+        times = {end: entry.time_at(end) for entry in earlier for end in entry.turns()[-1:]}
+        return names | _row(replace(last, turn_times=times | (last.turn_times or {})))
+    row = _row(last)
     return names | row | {EARLIER: [_difference(_row(entry), row) for entry in earlier]}
 
 
@@ -91,3 +98,8 @@ def bodies_of(row: Row) -> Iterator[Row]:
             earlier["rendered_prompt"] = row["rendered_prompt"][:shared] + change["rendered_then"]
         yield earlier
     yield row
+
+
+def turn_times(row: Row) -> dict[int, int] | None:
+    given = nested(row.get(TURN_TIMES))
+    return {int(end): seconds(time) for end, time in given.items()} if isinstance(given, dict) else None

@@ -44,15 +44,15 @@ def file_weights(files: list[File], weights: dict[str, float]) -> NDArray[np.flo
     )
 
 
-def _sample(index: Index, folded: Folded, limit: int | None) -> Mask:
+def sample(index: Index, folded: Folded, limit: int | None, among: Mask) -> Mask:
     """A random sample in which each source has its share. A larger limit extends a smaller one."""
-    chosen = np.ones(len(folded.lead), bool)
-    if limit is not None and limit < len(chosen):
+    chosen, places = among.copy(), np.flatnonzero(among)
+    if limit is not None and limit < len(places):
         sources = np.unique([file.source for file in index.files], return_inverse=True)[1]
-        source = sources[index.entries["file"][folded.lead]]
-        draw = scramble(folded.identity, 4)
+        source = sources[index.entries["file"][folded.lead[places]]]
+        draw = scramble(folded.identity[places], 4)
         position = (rank(source, draw) + 0.5) / np.bincount(source)[source]
-        chosen[np.lexsort((draw, position))[limit:]] = False
+        chosen[places[np.lexsort((draw, position))[limit:]]] = False
     return chosen
 
 
@@ -77,11 +77,12 @@ def _in_order(index: Index, folded: Folded, turns: Numbers) -> Numbers:
     return turns[np.lexsort((index.end[turns], first[start], conversation))]
 
 
-def select(index: Index, folded: Folded, settings: TrafficSettings, *, hold_out: bool) -> Selection:
-    chosen = _sample(index, folded, settings.limit)
-    split = assign(index, folded, chosen, settings) if hold_out else np.where(chosen, TRAIN, UNUSED)
-
+def turns_to_answer(
+    index: Index, folded: Folded, split: Numbers, settings: TrafficSettings, wanted: Mask
+) -> Numbers:
     turns = _unshared(index, folded, split)
+    if not len(turns := turns[wanted[turns]]):
+        return turns
     entry = index.entry[turns]
     turns = turns[
         best(index.request[turns], index.last[entry] != turns, folded.identity[folded.conversation[entry]])
@@ -89,5 +90,11 @@ def select(index: Index, folded: Folded, settings: TrafficSettings, *, hold_out:
     if settings.max_turns:
         conversation = folded.conversation[index.entry[turns]]
         turns = turns[rank(conversation, scramble(index.request[turns], 5)) < settings.max_turns]
+    return _in_order(index, folded, np.sort(turns))
 
-    return Selection(split, _in_order(index, folded, np.sort(turns)))
+
+def select(index: Index, folded: Folded, settings: TrafficSettings, *, hold_out: bool) -> Selection:
+    in_period = np.bincount(folded.conversation[index.entry[folded.turns]], minlength=len(folded.lead)) > 0
+    chosen = sample(index, folded, settings.limit, in_period | (not settings.since and not settings.until))
+    split = assign(index, folded, chosen, settings) if hold_out else np.where(chosen, TRAIN, UNUSED)
+    return Selection(split, turns_to_answer(index, folded, split, settings, index.wanted))

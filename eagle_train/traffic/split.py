@@ -12,13 +12,16 @@ from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 UNUSED = -1
+STOCK = 16
+"""A turn that more conversations share tells nothing of any one."""
+_DRAW = 3
 
 
 def _openings(index: Index, folded: Folded) -> Hashes:
     """For each conversation, its history at the first turn that is not a stock opening such as "Hi"."""
     turns = np.flatnonzero((folded.thread == np.arange(len(folded.thread)))[index.entry])
     threads = np.count_nonzero(starts(index.entry[turns]))
-    rare = copies(index.history[turns]) <= min(threads / 2, max(16, threads / 50))
+    rare = copies(index.history[turns]) <= min(threads / 2, max(STOCK, threads / 50))
     turns = turns[rare | (index.last[index.entry[turns]] == turns)]
     turns = turns[starts(index.entry[turns])]
 
@@ -29,6 +32,11 @@ def _openings(index: Index, folded: Folded) -> Hashes:
     several = conversation[openings[conversation] != opening]
     openings[several] = folded.identity[several]
     return openings
+
+
+def draws(index: Index, folded: Folded) -> Hashes:
+    """For each conversation. The lowest go to the test split, and the highest to validation."""
+    return scramble(_openings(index, folded), _DRAW)
 
 
 def _has_own_turn(index: Index, folded: Folded, openings: Hashes) -> Mask:
@@ -65,7 +73,7 @@ def assign(index: Index, folded: Folded, chosen: Mask, settings: TrafficSettings
             "Raise --limit." if settings.limit and settings.limit < len(chosen) else "Add more traffic.",
         )
     split = np.where(chosen, TRAIN, UNUSED)
-    draw = scramble(openings, 3)
+    draw = scramble(openings, _DRAW)
     # The two splits take opposite ends of the range, so that neither moves when the share changes.
     for name, end in ((TEST, draw), (VALIDATION, ~draw)):
         free = np.flatnonzero(eligible & (split == TRAIN))

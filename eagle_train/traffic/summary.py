@@ -9,6 +9,7 @@ from eagle_train.traffic.fold import Folded
 from eagle_train.traffic.index import CONSTRAINED, SAMPLED, SEEN, THINKING, TOOLS, Index
 from eagle_train.traffic.select import Selection
 from eagle_train.traffic.split import SPLITS, UNUSED
+from eagle_train.traffic.times import as_text
 
 
 def _spread(values: NDArray[Any]) -> dict[str, int]:
@@ -31,8 +32,12 @@ def summarise(index: Index, folded: Folded, selection: Selection) -> dict[str, A
     traits, is_logged = index.entries["traits"][entry], index.last[entry] == selection.turns
     having = {"tools": traits & TOOLS, "thinking": traits & THINKING, "sampling": traits & SAMPLED}
     having |= {"constraints": traits[is_logged] & CONSTRAINED, "token_counts": traits[is_logged] & SEEN}
+    times = index.time[selection.turns]
+    times = times[times > 0]
+    period = {"first": as_text(int(times.min())), "last": as_text(int(times.max()))} if len(times) else None
     return {
         **size(used),
+        "period": period and period | {"requests": len(times)},
         "requests_with": {name: int(np.count_nonzero(marks)) for name, marks in having.items()},
         "conversations_found": len(used),
         "splits": {name: size(selection.split == number) for number, name in enumerate(SPLITS)},

@@ -3,8 +3,10 @@
 import re
 import sqlite3
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -18,8 +20,9 @@ from eagle_train.records import PROMPT_SWITCHES, Request, Sampling
 from eagle_train.traffic.arrays import copies
 from eagle_train.traffic.entry import Entry, Row
 from eagle_train.traffic.fold import fold
-from eagle_train.traffic.index import SEEN, Index, kept_reply, rendered_prompt
+from eagle_train.traffic.index import SEEN, Hashes, Index, kept_reply, rendered_prompt
 from eagle_train.traffic.messages import as_keyed
+from eagle_train.traffic.period import within
 from eagle_train.traffic.reading import Reading
 from eagle_train.traffic.redact import redact_text
 from eagle_train.traffic.rows import to_row
@@ -28,6 +31,7 @@ from eagle_train.traffic.skips import locate
 from eagle_train.traffic.split import SPLITS, UNUSED
 from eagle_train.traffic.spool import Spool
 from eagle_train.traffic.summary import summarise
+from eagle_train.traffic.unseen import Memory, select_unseen
 
 _ID = re.compile(r"[\w.:/~=+#|-]{1,160}", re.ASCII)
 """Ids appear in messages and reports, so one that could be text or an address is replaced by its digest."""
@@ -93,7 +97,37 @@ class Traffic:
             else:
                 prompt = form["rendered"] = rendered_prompt(entry, end, last)
             key = digest([prompt, entry.sampling, reply, *filter(None, [options])])
-            yield Request(key, logged_reply=reply, template_kwargs=switches, **(fields | form))
+            yield Request(
+                key,
+                logged_reply=reply,
+                template_kwargs=switches,
+                time=index.time.item(turn),
+                **(fields | form),
+            )
+
+    def keep_unseen(self, memory: Memory) -> Hashes:
+        """Select anew, among what `memory` lacks. Returns the first eight bytes of every request's key."""
+        index, folded = self._index, self._folded
+        keys = np.fromiter(
+            (
+                int.from_bytes(bytes.fromhex(request.key)[:8], "little")
+                for number, turns in groupby(map(int, folded.turns), index.entry.item)
+                for request in self._requests(number, list(turns), conversation="")
+            ),
+            np.uint64,
+        )
+        # A row's own id joins nothing: each day's file may count from 1.
+        sessions, named = (
+            np.full(len(folded.lead), UNUSED),
+            np.flatnonzero(index.entries["session"][folded.lead]),
+        )
+        sessions[named] = memory.of_sessions(
+            [self._name(at, self._spool[folded.lead[at]]) for at in map(int, named)]
+        )
+        self._selection = select_unseen(index, folded, self._settings, *memory.of_requests(keys), sessions)
+        if len(self._selection.turns):
+            self.summary |= summarise(index, folded, self._selection)
+        return keys
 
     def with_logged_prompts(self) -> Iterator[Request]:
         """The requests whose prompt's ids or count are in the log, in a random order."""
@@ -114,20 +148,31 @@ class Traffic:
             for number, run in groupby(its_turns, entry_of):
                 yield from self._requests(number, list(run), conversation=name, split=split)
 
+    def _in_period(self, number: int) -> Entry:
+        """With its other turns as mere history."""
+        entry, index = self._spool[number], self._index
+        if not (self._settings.since or self._settings.until):
+            return entry
+        turns = slice(index.last[number] + 1 - int(index.entries["turns"][number]), index.last[number] + 1)
+        ends, wanted = index.end[turns], index.wanted[turns]
+        messages = entry.messages[: None if wanted[-1] else int(ends[wanted][-1]) + 1]
+        return replace(entry, messages=messages, context_only=tuple(ends[~wanted].tolist()))
+
     def rows(self) -> Iterator[Row]:
         """The chosen conversations, whole, as OpenAI chat rows: one for each thread."""
-        folded = self._folded
+        folded, index = self._folded, self._index
+        asks = np.bincount(index.entry[index.wanted], minlength=len(folded.thread)) > 0
         entries = np.flatnonzero(
-            (folded.thread >= 0) & (self._selection.split[folded.conversation] != UNUSED)
+            asks & (folded.thread >= 0) & (self._selection.split[folded.conversation] != UNUSED)
         )
-        length = self._index.end[self._index.last[entries]]
+        length = index.end[index.last[entries]]
         entries = entries[np.lexsort((length, folded.thread[entries], folded.conversation[entries]))]
-        threads = np.bincount(folded.conversation[entries[folded.thread[entries] == entries]])
+        threads = np.bincount(folded.conversation[np.unique(folded.thread[entries])])
         for thread, members in groupby(map(int, entries), folded.thread.item):
-            conversation, last = folded.conversation.item(thread), self._spool[thread]
+            *earlier, last = map(self._in_period, sorted(members, key=lambda member: member == thread))
+            conversation = folded.conversation.item(thread)
             lead = folded.lead.item(conversation)
-            name = self._name(conversation, last if lead == thread else self._spool[lead])
-            earlier = [self._spool[member] for member in members if member != thread]
+            name = self._name(conversation, last if lead == thread and asks[thread] else self._spool[lead])
             yield to_row(name, last, earlier, branched=threads[conversation] > 1)
 
 
@@ -143,12 +188,17 @@ def _nothing_usable(paths: Sequence[str], details: dict[str, dict[str, Any]]) ->
 
 @contextmanager
 def open_traffic(
-    paths: Sequence[str], settings: TrafficSettings, *, hold_out: bool, as_sent: bool = False
+    paths: Sequence[str],
+    settings: TrafficSettings,
+    *,
+    hold_out: bool,
+    as_sent: bool = False,
+    now: float | None = None,
 ) -> Iterator[Traffic]:
     """Read files, folders, globs, `-` for standard input, and `hf:OWNER/NAME` for Hub datasets.
 
     With `hold_out`, some conversations go to the validation and test splits. With `as_sent`, a request whose body is
-    logged has only the sampling that the body gives, not the engine's.
+    logged has only the sampling that the body gives, not the engine's. An age in `since` or `until` counts back from `now`.
     """
     if not paths:
         raise InputError("No traffic was given", "Pass a log file or a folder with --traffic.")
@@ -164,7 +214,7 @@ def open_traffic(
             ) from None
         if not len(index.entries):
             raise _nothing_usable(paths, reading.skips.details())
-        traffic = Traffic(reading, index, settings, hold_out=hold_out)
+        traffic = Traffic(reading, within(index, settings, now or time.time()), settings, hold_out=hold_out)
         for detail in traffic.summary["skipped_rows"].values():
             rows = f"{detail['count']:,} row{'s' * (detail['count'] > 1)}"
             log.warning("Skipped %s (%s): %s. %s", rows, locate(detail, 3), detail["cause"], detail["fix"])

@@ -25,6 +25,7 @@ PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 """Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
 SHIPPED_RATE = 0.25
 """Of the plain rate, for a layer that was pretrained with its target. It is a cautious guess, and not tuned."""
+REFRESH_RATE, MOST_REFRESH_EPOCHS = 0.4, 5
 DECAY_AN_EPOCH = 0.2
 """At the default peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
@@ -104,7 +105,26 @@ def _for_a_new_head(
     return _with_given(hyper, settings)
 
 
-def hyperparameters_for(recipe: Recipe, spec: HeadSpec, epoch_tokens: float) -> Hyperparameters:
+def _continuing(
+    settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, parent: Hyperparameters, *, streams: bool
+) -> Hyperparameters:
+    """A head of ours keeps the aids that shaped it. Any other is continued plainly."""
+    if not parent.freeze_output or spec.kind in SHIPPED:
+        return _plain(settings, spec, _batch(epoch_tokens / STEPS_AN_EPOCH))
+    epochs = min(_for_a_new_head(settings, spec, epoch_tokens, streams=streams).epochs, MOST_REFRESH_EPOCHS)
+    settings = settings if settings.epochs is not None else settings.model_copy(update={"epochs": epochs})
+    new = _for_a_new_head(settings, spec, epoch_tokens, streams=streams)
+    rate = new.learning_rate * REFRESH_RATE
+    return _with_given(
+        replace(new, learning_rate=rate, state_loss=parent.state_loss, fitted_start=False), settings
+    )
+
+
+def hyperparameters_for(
+    recipe: Recipe, spec: HeadSpec, epoch_tokens: float, parent: Hyperparameters | None = None
+) -> Hyperparameters:
+    """`parent` has those of the generation that a refresh continues."""
+    streams = recipe.store.max_gb is not None
     if recipe.head.init:
         if recipe.train.fitted_start:
             raise InputError(
@@ -112,9 +132,9 @@ def hyperparameters_for(recipe: Recipe, spec: HeadSpec, epoch_tokens: float) -> 
             )
         if recipe.train.state_loss and spec.hidden_size != spec.target_hidden_size:
             raise InputError("train.state_loss needs a head as wide as the target", "Leave it unset.")
-        hyper = _plain(recipe.train, spec, _batch(epoch_tokens / STEPS_AN_EPOCH))
+        hyper = _continuing(recipe.train, spec, epoch_tokens, parent or Hyperparameters(), streams=streams)
     else:
-        hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=recipe.store.max_gb is not None)
+        hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=streams)
     if recipe.train.freeze_experts is not None and spec.kind not in SHIPPED:
         raise InputError(f"train.freeze_experts does not apply to head.kind={spec.kind}", "Leave it unset.")
     output = kind_of(spec).output(spec)

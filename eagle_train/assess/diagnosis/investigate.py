@@ -40,9 +40,13 @@ MOST_BYTES = 8 << 30
 """Of states held at once. Past it, fewer requests are used."""
 
 
+def reference_prompts() -> list[str]:
+    return files("eagle_train.assess.diagnosis").joinpath("reference_prompts.txt").read_text().splitlines()
+
+
 def _reference_requests() -> list[Request]:
     """Model-written prompts on everyday subjects, on which any working head gets some drafts right."""
-    lines = files("eagle_train.assess.diagnosis").joinpath("reference_prompts.txt").read_text().splitlines()
+    lines = reference_prompts()
     sampling = Sampling(temperature=0.0, max_tokens=REPLY_TOKENS // 2)
     return [
         Request(f"reference-{index}", "", [{"role": "user", "content": line}], sampling=sampling)

@@ -2,9 +2,10 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -104,38 +105,57 @@ def _log(lines: Iterable[str]) -> Iterator[Interval]:
     yield from _prometheus("\n".join(exposed), "the server's start")
 
 
-def _watch(url: str) -> list[Interval]:
-    """All since the server's start, and then the next few seconds."""
+@dataclass(frozen=True)
+class Course:
+    intervals: list[Interval]
+    is_live: bool = False
+    watched: Interval | None = None
+    """Of a server that drafted while it was watched."""
+
+
+def _watch(url: str, seconds: float) -> Course:
+    """All since the server's start, and then the next seconds."""
     with closing(Server(url.rstrip("/").removesuffix("/metrics"), ServerSettings(timeout=30))) as server:
         try:
             first = server.text("/metrics")
-            if not (intervals := list(_prometheus(first, "the server's start"))):
-                return []
-            time.sleep(SECONDS_TO_WATCH)
+            intervals, before = list(_prometheus(first, "the server's start")), parse_counters(first)
+            if not (intervals or before):
+                return Course([])
+            time.sleep(seconds)
             second = server.text("/metrics")
         except Fault as fault:
             raise InputError(
                 f"Cannot read {server.url}/metrics: {fault}", "Check the URL, or give the log."
             ) from None
-    before, after = parse_counters(first), parse_counters(second)
-    where = "the last few seconds"
-    return [
-        *intervals,
-        *(_counted(after.since(before), where) if before and after else _prometheus(second, where)),
-    ]
+    after, where = parse_counters(second), f"the last {seconds:g} seconds"
+    watched = list(_counted(after.since(before), where) if before and after else _prometheus(second, where))
+    return Course(intervals + watched, True, watched[0] if watched else None)
 
 
-def read_intervals(source: str) -> list[Interval]:
+def _course(source: str, seconds: float) -> Course:
     if source.startswith(("http://", "https://")):
-        intervals = _watch(source)
+        course = _watch(source, seconds)
     else:
         with open_bytes(source) as data:
             text, _ = decode(source, data)
             readable = (line if isinstance(line, str) else "" for line in lines(text))
-            intervals = list(_log(line[:LONGEST_LINE].replace("\xa0", " ") for line in readable))
-    if not intervals:
+            course = Course(list(_log(line[:LONGEST_LINE].replace("\xa0", " ") for line in readable)))
+    if not course.intervals:
         raise InputError(
             f"{source} shows no speculative decoding",
             "Give the log or the URL of a vLLM or SGLang server that has drafted for some requests.",
         )
-    return intervals
+    return course
+
+
+def read_courses(sources: Sequence[str], seconds: float) -> dict[str, Course | InputError]:
+    """Servers are watched side by side, and one that is down does not hide the others."""
+
+    def read(source: str) -> Course | InputError:
+        try:
+            return _course(source, seconds)
+        except InputError as error:
+            return error
+
+    with ThreadPool(len(sources)) as pool:  # Its threads do not hold up a Ctrl-C.
+        return dict(zip(sources, pool.map(read, sources), strict=True))

@@ -11,7 +11,10 @@ from eagle_train.assess.intervals import Group, gain_interval, length_interval
 from eagle_train.assess.report.notes import ScoredReply
 from eagle_train.assess.report.speedup import fastest, figures_by_k, round_cost
 from eagle_train.drafts.base import HeadSpec
+from eagle_train.recipe.moments import date_of
+from eagle_train.run.index import IndexedRequest
 from eagle_train.target.spec import TargetSpec
+from eagle_train.training.scoring import Scored, total
 
 
 def _summary(groups: Sequence[Group], k: int) -> dict[str, Any]:
@@ -29,6 +32,14 @@ def _by(label: Callable[[ScoredReply], str], replies: Sequence[ScoredReply], k: 
     for reply in replies:
         members[label(reply)].append(reply)
     return [{"name": name, **_summary(_groups(own, k), k)} for name, own in sorted(members.items())]
+
+
+def by_date(replies: Sequence[tuple[IndexedRequest, Scored]], k: int) -> list[dict[str, Any]]:
+    """Of those that have one."""
+    days = defaultdict(list)
+    for request, scored in replies:
+        days[request.day].append(scored)
+    return [{"name": date_of(day), **total(own, k).figures()} for day, own in sorted(days.items()) if day]
 
 
 def appraise(
@@ -59,6 +70,7 @@ def appraise(
         "incumbent": baseline and baseline.as_json(),
         "by_source": _by(lambda reply: reply.request.source, replies, k),
         "by_script": _by(lambda reply: reply.request.script, replies, k),
+        "by_date": by_date([(reply.request, reply.scored) for reply in replies], k),
         "by_k": by_k,
         "best_k": fastest(by_k)["k"],
     }

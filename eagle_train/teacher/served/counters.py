@@ -26,7 +26,10 @@ class Counters:
     generated: int
 
     def since(self, before: "Counters") -> "Counters":
+        """A server that restarted meanwhile counts from zero."""
         now, then = self.acceptance, before.acceptance
+        if now.rounds < then.rounds or len(now.accepted) != len(then.accepted):
+            return self
         accepted = tuple(a - b for a, b in zip(now.accepted, then.accepted, strict=True))
         return Counters(Acceptance(now.rounds - then.rounds, accepted), self.generated - before.generated)
 

@@ -29,6 +29,12 @@ class Served:
     foreign_tokens: int
 
 
+def counters_of(server: Server) -> Counters:
+    if (now := read_counters(server)) is None:
+        raise EagleTrainError(f"{server.url} does not show its counters", "Check that it still runs.")
+    return now
+
+
 def steady_counters(server: Server) -> Counters:
     """The counters can trail the last reply by an engine step."""
     earlier = read_counters(server)
@@ -37,9 +43,7 @@ def steady_counters(server: Server) -> Counters:
         if (now := read_counters(server)) == earlier:
             break
         earlier = now
-    if now is None:
-        raise EagleTrainError(f"{server.url} no longer shows its counters", "Check that it still runs.")
-    return now
+    return now or counters_of(server)
 
 
 def _tokens_per_second(server: Server, jobs: Sequence[Job], concurrency: int) -> float:

@@ -1,6 +1,7 @@
 """From a file to its rows, whatever holds them. The content decides; the name is only a hint."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, TextIO
@@ -35,7 +36,9 @@ def _prompts(text: TextIO) -> Iterator[tuple[int, Any]]:
             yield number, Unusable("not_utf8") if UNDECODABLE in prompt else {"prompt": prompt}
 
 
-def _text_rows(file: File, data: Any, is_header: table.IsHeader) -> Iterator[tuple[int, Any]]:
+def _text_rows(
+    file: File, data: Any, is_header: table.IsHeader, times: "array[int]"
+) -> Iterator[tuple[int, Any]]:
     kind = (match[1] or "").lower() if (match := LOG_NAME.search(file.name)) else ""
     # A folder's README or LICENSE is no list of prompts.
     may_be_prose = kind == "txt" or (not kind and not file.in_folder)
@@ -50,7 +53,7 @@ def _text_rows(file: File, data: Any, is_header: table.IsHeader) -> Iterator[tup
             return
         if layer == _MOST_WRAPPERS or not wrappers.is_wrapped(preview):
             break
-        data, may_be_prose = wrappers.unwrap(text), False
+        data, may_be_prose = wrappers.unwrap(text, array("I") if layer else times), False
         yield 0, IS_LOG
     if named_table and not is_json and preview.strip():
         raise InputError(
@@ -65,8 +68,11 @@ def _text_rows(file: File, data: Any, is_header: table.IsHeader) -> Iterator[tup
         yield from json_text.line_rows(text)
 
 
-def read_rows(file: File, is_header: table.IsHeader) -> Iterator[tuple[int, Any]]:
-    """Each row's line, with its value, the fault that kept it from being read, or a line of plain text."""
+def read_rows(file: File, is_header: table.IsHeader, times: "array[int]") -> Iterator[tuple[int, Any]]:
+    """Each row's line, with its value, the fault that kept it from being read, or a line of plain text.
+
+    `times` gets the time that a container runtime put before each line.
+    """
     if file.name.startswith(HUB):
         yield from arrow.hub_rows(file.name)
         return
@@ -75,7 +81,7 @@ def read_rows(file: File, is_header: table.IsHeader) -> Iterator[tuple[int, Any]
             yield from arrow.file_rows(file.name, data)
             return
         line = 0
-        for line, value in _text_rows(file, data, is_header):
+        for line, value in _text_rows(file, data, is_header, times):
             yield line, value
         if data.raw.damaged:
             yield line + 1, Unusable("damaged_file")

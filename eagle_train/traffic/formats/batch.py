@@ -4,6 +4,7 @@ from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Sink
 from eagle_train.traffic.formats.calls import PREFILLS, CallReader
 from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.times import dated
 from eagle_train.traffic.values import nested
 
 _GENERATING = "/completions", "/responses", "/messages"
@@ -24,16 +25,22 @@ class Batch(CallReader):
             self._requests.put(str(row["custom_id"]), (PREFILLS | body if "params" in row else body, place))
         else:
             result = nested(row.get("response") or row.get("result")) or {}
-            self._results.put(str(row["custom_id"]), (result.get("body") or result.get("message"), place))
+            self._results.put(
+                str(row["custom_id"]), (result.get("body") or result.get("message"), dated(place, result))
+            )
 
     def end(self) -> None:
         for key, requests in self._requests.groups():
             results = self._results.pop(key)
             # Two batches may use the same ids. Then no result can be trusted to be this request's.
-            response = results[0][0] if len(results) == len(requests) == 1 else None
+            response, answered = results[0] if len(results) == len(requests) == 1 else (None, None)
             for body, place in requests:
                 with self.blaming(place):
-                    self.emit_call({"add_generation_prompt": True} | body, response, place, raw=True)
+                    body, time = (
+                        {"add_generation_prompt": True} | body,
+                        place.time or (answered and answered.time),
+                    )
+                    self.emit_call(body, response, place, raw=True, time=time)
         for _, results in self._results.groups():
             for _, place in results:
                 self.sink.skip("missing_request", place)

@@ -1,11 +1,12 @@
 """OpenAI chat requests and fine-tuning rows, and tables with one message a row."""
 
 from eagle_train.traffic.bodies import session_of
-from eagle_train.traffic.entry import Place, Row
+from eagle_train.traffic.entry import JsonObject, Place, Row
 from eagle_train.traffic.formats.base import Sink
 from eagle_train.traffic.formats.calls import CallReader, endpoint
 from eagle_train.traffic.messages import unpacked
-from eagle_train.traffic.rows import bodies_of
+from eagle_train.traffic.rows import bodies_of, turn_times
+from eagle_train.traffic.times import time_of
 from eagle_train.traffic.values import identifier
 
 
@@ -20,9 +21,9 @@ class Chat(CallReader):
             if body.get("rendered_prompt"):
                 prompt = {"messages": None, "input": None, "prompt": body["rendered_prompt"]}
                 body = {"add_special_tokens": False} | body | prompt
-            self.emit_call(
-                body, response, place, raw="rendered_prompt" in body, row_id=identifier(row.get("id"))
-            )
+            known: JsonObject = {"row_id": identifier(row.get("id")), "turn_times": turn_times(body)}
+            time = 0 if body is row else time_of(body)
+            self.emit_call(body, response, place, raw="rendered_prompt" in body, time=time, **known)
 
 
 class MessageRows(CallReader):
@@ -44,4 +45,6 @@ class MessageRows(CallReader):
         for session, rows in self._shelf.groups(take=True):
             with self.blaming(rows[0][1]):
                 messages = [unpacked(row) for row, _ in rows]
-                self.emit_call({"messages": messages, "session_id": session}, None, rows[0][1])
+                times = {at: place.time for at, (_, place) in enumerate(rows) if place.time}
+                body = {"messages": messages, "session_id": session}
+                self.emit_call(body, None, rows[0][1], time=rows[-1][1].time, turn_times=times)

@@ -9,7 +9,7 @@ from eagle_train.traffic.bodies import logged_prompt
 from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.formats.transcript import is_local
-from eagle_train.traffic.messages import read_messages
+from eagle_train.traffic.messages import positions, read_messages
 from eagle_train.traffic.skips import ROW_FAULTS, Unusable, reason_for
 from eagle_train.traffic.values import identifier
 
@@ -159,7 +159,9 @@ class ClaudeCode(Reader):
                 path.append(path[-1].parent)
             model = next((node.model for node in path if node.model), None)
             messages = [message for node in reversed(path) for message in usable[node]]
+            times = [node.place.time for node in reversed(path) for _ in usable[node]]
             entry = Entry(messages, session=end.session, model=model, seen=None if end.results else end.seen)
+            entry.turn_times = {at: times[at] for at in positions(messages, "assistant") if times[at]}
             with self.blaming(end.place):
                 self.emit(entry, end.place)
         self._nodes, self._by_id, self._lost = [], {}, set()

@@ -7,6 +7,7 @@ from eagle_train.traffic.entry import Entry, Place, Row
 from eagle_train.traffic.formats.base import Reader, Sink
 from eagle_train.traffic.formats.transcript import Transcript
 from eagle_train.traffic.messages import read_messages
+from eagle_train.traffic.times import dated
 from eagle_train.traffic.values import identifier, with_field_names
 
 
@@ -45,7 +46,9 @@ class GeminiCli(Reader):
                 self._lines.popitem()
         elif (whole := row.get("$set", row).get("messages")) is not None:
             self._emit()
-            self._lines = {message["id"]: (with_field_names(message), place) for message in whole}
+            self._lines = {
+                message["id"]: (with_field_names(message), dated(place, message)) for message in whole
+            }
         elif "type" in row:
             self._lines[row["id"]] = row, place
 

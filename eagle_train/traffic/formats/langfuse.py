@@ -9,6 +9,7 @@ from eagle_train.traffic.formats.base import Sink
 from eagle_train.traffic.formats.otlp import typed_value
 from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.times import dated
 from eagle_train.traffic.values import identifier, nested, nested_or_text, with_field_names
 
 _AROUND_CALLS = re.compile(r"ai\.\w+")
@@ -40,7 +41,7 @@ class Langfuse(Tracer):
             with self.blaming(place):
                 if isinstance(observation, str):  # A list of traces has only their observations' ids.
                     raise Unusable(self.no_text)
-                self._observation(with_field_names(observation), session_of(row), place)
+                self._observation(with_field_names(observation), session_of(row), dated(place, observation))
 
     def _observation(self, row: Row, session: str | None, place: Place) -> None:
         if (kind := row["type"].upper()) == "EMBEDDING":

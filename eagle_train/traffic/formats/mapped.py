@@ -7,6 +7,7 @@ from eagle_train.traffic.entry import Place, Row
 from eagle_train.traffic.formats.base import Sink
 from eagle_train.traffic.formats.calls import CallReader
 from eagle_train.traffic.parts import text_of
+from eagle_train.traffic.times import seconds
 from eagle_train.traffic.values import field_name, nested, nested_or_text, with_field_names
 
 
@@ -57,4 +58,5 @@ class Mapped(CallReader):
         ):
             if path:
                 body[name] = _at(row, path)
+        place = place._replace(time=seconds(_at(row, fields.time))) if fields.time else place
         self.emit_call(body, _at(row, fields.reply), place)

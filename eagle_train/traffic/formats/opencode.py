@@ -7,6 +7,7 @@ from eagle_train.traffic.formats.transcript import Transcript
 from eagle_train.traffic.messages import read_messages
 from eagle_train.traffic.parts import tool_result
 from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.times import dated
 from eagle_train.traffic.values import identifier
 
 _BOOKKEEPING = "step-start", "step-finish", "snapshot", "patch", "agent", "retry"
@@ -48,7 +49,7 @@ class Opencode(Reader):
         cleared: dict[str, int] = {}
         """When each old result was pruned from the history."""
         for message in row["messages"]:
-            with transcript.event(place):
+            with transcript.event(dated(place, message.get("info") or {})):
                 info, steps = message["info"], list[list[JsonObject]]([[]])
                 transcript.settings.model = identifier(info.get("modelID")) or transcript.settings.model
                 now = info.get("time", {}).get("created", 0) if info["role"] == "user" else 0

@@ -7,6 +7,7 @@ from eagle_train.traffic.formats.otlp import decoded, spans_of, typed_value
 from eagle_train.traffic.formats.spans import call_parts, event_message
 from eagle_train.traffic.formats.traced import Tracer
 from eagle_train.traffic.skips import Unusable
+from eagle_train.traffic.times import dated
 from eagle_train.traffic.values import identifier, nested, with_field_names
 
 _SETTINGS = "instructions", "tools", "tool_choice", "response_format", "name", "provider"
@@ -38,7 +39,7 @@ class OpenTelemetry(Tracer):
         is_export = "resource_spans" in row or "resource_logs" in row
         for span in spans_of(row) if is_export else [row]:
             with self.blaming(place):
-                self._span(decoded(span), place)
+                self._span(decoded(span), dated(place, span))
 
     def _span(self, span: JsonObject, place: Place) -> None:
         ids = span | (nested(span.get("context")) or {})

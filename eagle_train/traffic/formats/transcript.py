@@ -36,6 +36,8 @@ class Transcript:
         self.settings = settings
         self.messages: list[Message] = []
         self._carried = 0
+        self._times: dict[int, int] = {}
+        """When the event that added each message was logged."""
         self._place: Place | None = None
         self._fault: _Fault | None = None
 
@@ -53,6 +55,8 @@ class Transcript:
             self._fault = self._fault or _Fault(length, reason_for(fault), place)
             self.messages.append({"role": "user", "content": ""})  # So that the turns after it are counted.
         self._place = self._place or place  # The event may have restarted the thread.
+        if place.time:
+            self._times |= dict.fromkeys(range(length, len(self.messages)), place.time)
 
     def emit(self) -> None:
         fault = self._fault
@@ -64,6 +68,8 @@ class Transcript:
         messages = self.messages[: fault.usable if fault else None]
         carried = positions(messages[: self._carried], "assistant")
         entry = replace(self.settings, messages=messages, context_only=carried)
+        entry.time = self._times.get(len(messages) - 1, 0)
+        entry.turn_times = {end: self._times[end] for end in entry.turns() if end in self._times}
         is_due = any(end >= self._carried for end in entry.turns())
         if self._place and (is_due or positions(messages[self._carried :], "assistant")):
             with self._reader.blaming(self._place):
@@ -73,7 +79,7 @@ class Transcript:
         """Emit the thread so far and begin another from a rewritten `history`, as when the history is compacted."""
         self.emit()
         self.messages, self._carried = list(history), len(history)
-        self._place = self._fault = None
+        self._place, self._fault, self._times = None, None, {}
 
     def carry(self) -> None:
         """Mark the messages so far as rewritten history, whose turns were never asked in that form."""

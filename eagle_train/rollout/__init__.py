@@ -1,0 +1,1 @@
+"""Put a head into running servers."""
