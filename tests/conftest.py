@@ -1,5 +1,6 @@
 import logging
 import os
+import secrets
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["EAGLE_TRAIN_DEPLOY_KEY"] = secrets.token_hex(16)
 QUICK_START = str(Path(__file__).parent / "support/quick_start")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), QUICK_START]))
 

@@ -67,11 +67,13 @@ def grown_output_layer(
 ) -> Tensor:
     """Output rows for the ascending `ids`. Old tokens keep theirs.
 
-    A head's states have their own scale and basis, so the target's rows cannot be copied in. The affine map
+    Unless the head's rows are the target's, its states have their own scale and basis. The affine map
     that best turns the target's rows into the head's is fitted on the old tokens, and applied to the new.
     At `confidence` 0, a new token gets the old tokens' mean logit and is never drafted.
     """
     known, ours = target.output_rows(old_ids), old.float()
+    if confidence == 1 and known.shape == ours.shape and torch.allclose(known, ours, rtol=0.01, atol=1e-6):
+        return _with_old_rows(target.output_rows(ids).to(old.dtype), ids, old, old_ids)
     centre = known.mean(0)
     known = known - centre
     gram = (known.T @ known).double()

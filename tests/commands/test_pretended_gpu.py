@@ -72,6 +72,7 @@ def commands(folder, target, finished, dspark, url):
     chat, logged = (
         tiny.write_traffic(folder / name, x) for name, x in (("a.jsonl", rows), ("b.jsonl", answered))
     )
+    more = tiny.write_traffic(folder / "c.jsonl", tiny.conversations(50, seed=2))
     run, head, short = folder / "run", finished / "head", ("--max-tokens", 8)
     data = "--target", target, "--traffic", chat, *short
     made = *data, "--out", run, "--epochs", 4
@@ -108,6 +109,10 @@ def commands(folder, target, finished, dspark, url):
         "forget": ("forget", folder / "continued", "c0-1"),
     }
     cases |= block_commands(folder, target, finished, dspark) | mtp_commands(folder)
+    cases |= {
+        "refresh": ("refresh", run, "--traffic", more, "--epochs", 1),
+        "deploy": ("deploy", head, "--server", url),
+    }
     crowded = {"crowded": ("distill", *data, "--out", folder / "crowded"), "crowded eval": cases["eval"]}
     return {name: (0, case) for name, case in cases.items()} | {
         name: (1000, x) for name, x in crowded.items()
@@ -151,7 +156,7 @@ def test_no_command_mixes_devices_downloads_or_falls_back(outcomes):
     for name, outcome in outcomes.items():
         if name != "planted":
             assert (name, outcome["faults"]) == (name, []), outcome["stderr"]
-            assert outcome["status"] == (2 if name == "crowded" else 0), (name, outcome["stderr"])
+            assert outcome["status"] == {"crowded": 2, "deploy": 1}.get(name, 0), (name, outcome["stderr"])
             assert "is off" not in outcome["stderr"]
 
 
@@ -160,7 +165,7 @@ def test_the_target_runs_and_is_lossless_there(outcomes):
         assert outcomes[name]["result"]["runtime"]["status"] == "passed", name
 
 
-@pytest.mark.parametrize("name", ["train", "mla", "distill", "eval", "eval anew", "diagnose"])
+@pytest.mark.parametrize("name", ["train", "mla", "distill", "eval", "eval anew", "diagnose", "refresh"])
 def test_it_uses_the_fused_attention(outcomes, name):
     """The start-up check makes up to four calls."""
     assert outcomes[name]["counts"]["fused attention"] > 4

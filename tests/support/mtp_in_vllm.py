@@ -5,11 +5,13 @@ The engines run in this process's forks and without an API server, which saves m
 
 import json
 import os
+import secrets
 import sys
 import traceback
 from pathlib import Path
 from unittest.mock import MagicMock
 
+sys.path.append(str(Path(__file__).parents[2] / "eagle_train/teacher/plugin"))
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 # vLLM's module for Qwen3.5 imports these, and they need torchvision. No text passes through them.
 for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
@@ -38,17 +40,42 @@ def recording(drafter, *arguments, propose=EagleProposer.propose, **given):
     return drafts
 
 
-def served(arguments, prompts, tokens):
-    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(arguments)
-    parsed.distributed_executor_backend = "uni"
-    engine = LLM.from_engine_args(EngineArgs.from_cli_args(parsed))
+def swap(engine, head):
+    """As `deploy` has each worker do it."""
+    upload = secrets.token_hex(16)
+    weights = Path(head, "model.safetensors").read_bytes()
+    for call in (
+        ("begin", {}, None),
+        ("receive", upload, "model.safetensors", 0, weights),
+        ("swap", upload, ""),
+        ("discard",),
+    ):
+        assert engine.collective_rpc("eagle_train_head", args=call) == [{}]
+
+
+def answered(engine, prompts, tokens):
+    DRAFTS.clear()
     answers = engine.generate(
         [{"prompt_token_ids": ids} for ids in prompts], SamplingParams(temperature=0, max_tokens=tokens)
     )
     replies = [
         {"prompt": each.prompt_token_ids, "reply": list(each.outputs[0].token_ids)} for each in answers
     ]
-    return {"replies": replies, "drafts": DRAFTS}
+    return {"replies": replies, "drafts": sorted(DRAFTS)}
+
+
+def served(arguments, prompts, tokens, then=None):
+    """`then` is a layer to put in while it runs, and to take out again."""
+    parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(arguments)
+    parsed.distributed_executor_backend, parsed.worker_extension_cls = "uni", "eagle_train_swap.Worker"
+    engine = LLM.from_engine_args(EngineArgs.from_cli_args(parsed))
+    result = answered(engine, prompts, tokens)
+    if then:
+        swap(engine, then)
+        result["swapped"] = answered(engine, prompts, tokens)
+        engine.collective_rpc("eagle_train_head", args=("restore",))
+        result["restored"] = answered(engine, prompts, tokens)
+    return result
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from eagle_train.processes import end_with_parent, free_port
 
 PYTHON = os.environ.get("EAGLE_TRAIN_VLLM_PYTHON")
 needs_vllm = pytest.mark.skipif(not PYTHON, reason="EAGLE_TRAIN_VLLM_PYTHON is not set")
-PATCHES = Path(__file__).with_name("vllm_patch")
+PATCHES, QUICK_START = (Path(__file__).with_name(name) for name in ("vllm_patch", "quick_start"))
 SETTINGS = {
     "server.command": [PYTHON, "-m", "vllm.entrypoints.openai.api_server"],
     # The tests' longer prompts span several prefill chunks of 64.
@@ -31,7 +31,7 @@ SETTINGS = {
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
-        "PYTHONPATH": str(PATCHES),
+        "PYTHONPATH": os.pathsep.join(map(str, [PATCHES, QUICK_START])),
         "PYTHONDONTWRITEBYTECODE": "",
     },
 }
@@ -39,7 +39,7 @@ SETTINGS = {
 
 def for_blocks(runner_v2, *args, extension="cpu_blocks.Mended", **env):
     """The settings for a block draft. DSpark needs runner V2, as does a mix of sliding and full layers."""
-    folders = [PATCHES, *[PATCHES / "runner_v2"] * runner_v2]
+    folders = [PATCHES, QUICK_START, *[PATCHES / "runner_v2"] * runner_v2]
     return SETTINGS | {
         "server.args": ["--dtype", "float32", "--enforce-eager", "--worker-extension-cls", extension, *args],
         "server.env": SETTINGS["server.env"] | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | env,

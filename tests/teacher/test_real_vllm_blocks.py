@@ -12,6 +12,7 @@ from eagle_train.drafts.config import HeadConfig, design_head
 from eagle_train.drafts.folder import StoredHead, read_head
 from eagle_train.drafts.kinds import meta_head
 from eagle_train.recipe.model import HeadSettings
+from eagle_train.rollout.confirm import Trial
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import read_tensors
 from tests.support import tiny, vllm
@@ -28,10 +29,10 @@ DRAFTS = {
 TRAINING = {"train.learning_rate": 0.01, "train.freeze_output": False, "head.grow_vocab": False}
 
 
-def write_random(folder, tensors, settings, **changes):
+def write_random(folder, tensors, settings, seed=0, **changes):
     """Its norms are random too, or faults would hide."""
     spec = replace(design_head(HeadSettings(**settings), tensors.spec), **changes)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     weights = {
         name: torch.randn(x.shape) / x.shape[-1] ** 0.5 if x.dim() > 1 else 1 + 0.5 * torch.randn(x.shape)
         for name, x in meta_head(spec).state_dict().items()
@@ -87,14 +88,16 @@ def served(tensors, long_run, options, tmp_path_factory):
             out=folder / kind,
             epochs=2,
             k=k,
-            settings=settings | TRAINING,
+            settings=settings | TRAINING | {"server.swappable": True},
         )
     with vllm.started(folder, *(report["serve_command"] for report in reports.values())) as urls:
         found = {}
         for (kind, report), url in zip(reports.items(), urls, strict=True):
             eagle_train.regenerate(out=folder / f"replies-{kind}", server=url, **options)
             replies, drafts = replies_of(folder / f"replies-{kind}"), recorded(folder / f"{kind}.jsonl")
-            found[kind] = SimpleNamespace(head=report["head"], url=url, replies=replies, drafts=drafts)
+            found[kind] = SimpleNamespace(
+                head=report["head"], url=url, replies=replies, drafts=drafts, folder=folder
+            )
         yield found
 
 
@@ -137,3 +140,20 @@ def test_vllm_counts_the_rounds_that_eval_predicts(served, options, kind, temper
     result = eagle_train.evaluate(own.head, server=own.url, temperature=temperature, k=5, **options)
     assert result["server"]["rounds"] == result["rounds"] and result["k"] == DRAFTS[kind][0]
     assert result["acceptance_length"] > (1.03 if temperature else 1.1) and not codes(result, "error")
+
+
+@pytest.mark.parametrize("kind", DRAFTS)
+def test_a_deployed_draft_is_served_token_for_token(served, tensors, target, options, tmp_path, kind):
+    """It has other weights, another vocabulary and another mask embedding. This changes the server, so it is last."""
+    own, (k, changes) = served[kind], DRAFTS[kind]
+    other = write_random(tmp_path / "head", tensors, {"kind": kind}, seed=1, **changes)
+    settings = {"deploy.interval": 0, "deploy.prompt": "bike"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trial, "fault", lambda *_: None)  # A random draft is never right.
+        assert eagle_train.deploy(other, server=own.url, settings=settings)["deployed"]
+    (own.folder / f"{kind}.jsonl").unlink()
+    eagle_train.regenerate(out=tmp_path / "replies", server=own.url, limit=4, **options)
+    ours = our_rounds(
+        read_head(other, tensors).build(tensors), tiny.load(target), replies_of(tmp_path / "replies"), k
+    )
+    assert len(ours) > 30 and recorded(own.folder / f"{kind}.jsonl").issuperset(ours)

@@ -68,6 +68,7 @@ def served(tmp_path_factory):
         for stage, report in {"shipped": shipped, "tuned": tuned}.items():
             result = folder / f"{family}-{stage}.json"
             cases[str(result)] = {"arguments": arguments_of(report), "prompts": prompts, "tokens": TOKENS}
+            cases[str(result)]["then"] = tuned["head"] if stage == "shipped" else None
             found[family, stage] = SimpleNamespace(target=target, head=report["head"], result=result)
     (folder / "cases.json").write_text(json.dumps(cases))
     command = [vllm.PYTHON, "-P", Path(mtp.__file__).with_name("mtp_in_vllm.py"), folder / "cases.json"]
@@ -103,3 +104,10 @@ def test_vllms_drafts_are_ours_token_for_token(served, family, stage):
         head.around(feedback, head.state_dict(), head.embedding, head.draft_ids),
     ):
         assert not drafts.issuperset(our_rounds(wrong, model, replies[:3], K))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_layer_that_is_swapped_in_drafts_as_one_that_was_there_from_the_start(served, family):
+    shipped, tuned = (json.loads(served[family, stage].result.read_text()) for stage in ("shipped", "tuned"))
+    swapped, restored = shipped.pop("swapped"), shipped.pop("restored")
+    assert swapped == tuned != shipped == restored

@@ -22,6 +22,8 @@ PREFIX, KEY_VARIABLE, PROTOCOL = "/eagle-train/head", "EAGLE_TRAIN_DEPLOY_KEY", 
 FILES = "model.safetensors", "mask_embedding.pt"
 PIECE_BYTES, MOST_BYTES = 8 << 20, 1 << 37
 """The engine waits while its workers take a piece."""
+SECONDS_TO_IMPORT = 2
+"""vLLM reads no weights sooner, and a process's start is known only to a second."""
 HIDDEN = "YOUR_SECRET"
 _TOKEN = re.compile("[0-9a-f]{32,64}")
 
@@ -32,7 +34,7 @@ class Refusal(Exception):
 
 def _digest(path: Path) -> str | None:
     """Unknown if the file has changed since the server began, since either version may have been loaded."""
-    if not path.is_file() or path.stat().st_ctime > psutil.Process().create_time():
+    if not path.is_file() or path.stat().st_ctime > psutil.Process().create_time() + SECONDS_TO_IMPORT:
         return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
