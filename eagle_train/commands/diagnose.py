@@ -46,7 +46,8 @@ def _of_servers(
         "metrics": judge([each for course in readable.values() for each in course.intervals])[0],
         "sources": rows,
     }
-    return result | ({"drift": any(row["drift"] for row in rows)} if run else {}), findings
+    judged = [row["drift"] for row in rows if row.get("drift") is not None]
+    return result | ({"drift": any(judged) if judged else None} if run else {}), findings
 
 
 @waiting("`diagnose` to finish")

@@ -45,7 +45,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
         opened = StoredRun(folder)
         index, names = opened.index, opened.index.names()
         chosen = {at: name for at, name in enumerate(names) if name in ids or name.partition("~")[0] in ids}
-        known = (alias for name in chosen.values() for alias in (name, name.partition("~")[0]))
+        known = {alias for name in chosen.values() for alias in (name, name.partition("~")[0])}
         # A refreshed run's heads also learned from conversations that have left it.
         ever_had, intakes = Seen(opened).named(ids) if opened.refreshed else (set(), [])
         if unknown := ids.difference(opened.state.forgotten, known, ever_had):
@@ -55,6 +55,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
         opened.upgrade()
         if opened.refreshed:
             _from_generations(opened, intakes)
+            Seen(opened).forget(ids)
         rows = np.isin(index.conversation, list(chosen))
         erased, kept = list(as_text(index.keys[rows])), opened.index.only(~rows)
         opened.store.tidy()
@@ -73,4 +74,4 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
             "The head that was made with them is now in %s. Delete it, and run distill again for a new one.",
             earlier,
         )
-    return {"conversations": len(set(chosen.values())), "requests": len(erased)}
+    return {"conversations": len({*chosen.values(), *ever_had - known}), "requests": len(erased)}

@@ -24,9 +24,10 @@ from eagle_train.stages.refresh import lineage, retention
 from eagle_train.stages.refresh.generation import next_generation
 from eagle_train.stages.refresh.history import generations_of, write_history
 from eagle_train.stages.refresh.intake import NOTHING_NEW, Arrivals, Intake, Stop, shortage
-from eagle_train.stages.refresh.retarget import STAGING, check_shape, move_in, retarget
+from eagle_train.stages.refresh.retarget import STAGING, check_move, move_in, retarget
 from eagle_train.stages.restore import restore_head
 from eagle_train.target.spec import target_of
+from eagle_train.target.tensors import read_tensors
 
 
 def _pool(folder: Path, ledger: Ledger, settings: Recipe) -> Run:
@@ -46,15 +47,18 @@ def _writable(pool: Run, ledger: Ledger, settings: Recipe) -> None:
     retention.retire(pool, ~pool.holdings.answered & ~pool.holdings.captured & ~pool.skipping())
 
 
-def _follow_the_target(run: StoredRun, ledger: Ledger, settings: Recipe) -> None:
-    if settings.target.model == run.recipe.target.model:
+def _follow_the_target(run: StoredRun, ledger: Ledger, settings: Recipe, *, named: bool) -> None:
+    """A target that is `named` may have new weights under its old name."""
+    if settings.target.model == run.recipe.target.model and (
+        not named or read_tensors(target_of(settings)).digest == run.tensors.digest
+    ):
         if (run.folder / STAGING).exists():
             log.warning(
                 "%s has replies of another target. Give that --target to go on, or delete it.",
                 run.folder / STAGING,
             )
         return
-    check_shape(run.target, target_of(settings))
+    check_move(run, target_of(settings))
     as_it_was = settings.changed(target={"model": run.recipe.target.model})
     _writable(pool := _pool(run.folder, ledger, as_it_was), ledger, as_it_was)
     retention.trim(pool, settings.refresh, Seen(pool))
@@ -160,7 +164,7 @@ def refresh(
             result |= {"outcome": "restored", "reason": ""}
         else:
             settings = in_served_shape(settings, doors)
-            _follow_the_target(stored, ledger, settings)
+            _follow_the_target(stored, ledger, settings, named=bool(options.get("target")))
             result |= despite_damage(
                 lambda: _refresh(folder, settings, traffic, force, rendezvous), folder, rendezvous
             )

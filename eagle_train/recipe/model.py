@@ -72,7 +72,7 @@ class ServerSettings(Section):
     env: dict[str, str] = {}
     """More environment variables, for a launched server and for the printed commands."""
     swappable: bool = False
-    """Print a serve command whose server [takes new heads](refresh.md#deploying-without-a-restart) while it runs."""
+    """Print a serve command whose server [takes new heads](deploy.md) while it runs."""
     vllm_version: str | None = Field(None, pattern=r"^v?\d+\.\d+[\w.+-]*$")
     """The vLLM that will serve the head, such as `0.19`. By default the oldest `--server`'s, else a recent one."""
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from eagle_train.drafts.base import HeadSpec
-from eagle_train.drafts.config import locate, read_head_config
+from eagle_train.drafts.config import HeadConfig, locate, read_head_config
 from eagle_train.drafts.folder import read_head
 from eagle_train.drafts.kinds import SHIPPED
 from eagle_train.errors import InputError
 from eagle_train.files import sha256, write_json
 from eagle_train.recipe.options import Location
+from eagle_train.records import Finding
 from eagle_train.target.repository import Repository
 from eagle_train.target.spec import TargetSpec
 from eagle_train.teacher.plugin.eagle_train_door import FILES
@@ -23,21 +24,25 @@ FROM_THE_TARGET = "rope", "max_position_embeddings", "normed_feedback"
 BORROWABLE = {"embed_tokens": "embedding", "lm_head": "output layer"}
 
 
-def served_spec(state: Mapping[str, Any]) -> HeadSpec:
-    """From the config with which the server started. No swap changes it."""
+def served_config(state: Mapping[str, Any]) -> HeadConfig:
+    """That with which the server started. No swap changes it."""
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), state["config"])
-        return read_head_config(folder, None).spec
+        return read_head_config(folder, None)
 
 
 @dataclass(frozen=True)
 class Parcel:
     place: Repository
-    spec: HeadSpec
+    config: HeadConfig
     files: dict[str, Path]
     digest: str
     holds: set[str]
     """Those of `BORROWABLE` that it has its own of."""
+
+    @property
+    def spec(self) -> HeadSpec:
+        return self.config.spec
 
     def obstacle(self, state: Mapping[str, Any]) -> str | None:
         """Why that server cannot take it without a restart."""
@@ -46,7 +51,7 @@ class Parcel:
         if state["obstacle"]:
             return str(state["obstacle"])
         try:
-            theirs, ours = served_spec(state), self.spec
+            theirs, ours = served_config(state).spec, self.spec
         except InputError:
             return "its draft is of no kind that eagle-train reads"
         if theirs.kind != ours.kind:
@@ -62,13 +67,29 @@ class Parcel:
             return f"its draft has its own {BORROWABLE[lacking[0]]}, and this head borrows the target's"
         return None
 
-    def unused(self, state: Mapping[str, Any]) -> list[str]:
-        """What that server will go on taking from the target."""
-        return [
-            BORROWABLE[name]
-            for name in sorted(self.holds - set(state["owns"]))
-            if self.spec.kind not in SHIPPED
-        ]
+    def findings(self, url: str, state: Mapping[str, Any]) -> list[Finding]:
+        """For a server that can take it."""
+        found, theirs = [], served_config(state).target_digest
+        for name in sorted(self.holds - set(state["owns"])) if self.spec.kind not in SHIPPED else ():
+            message = (
+                f"{url} goes on using the target's {BORROWABLE[name]}, and not the one in the head's file."
+            )
+            found.append(Finding("embedding", "info", message, "If the two differ, restart it."))
+        if (
+            theirs
+            and self.config.target_digest not in (None, theirs)
+            and self.config.target != state["target"]
+        ):
+            message = f"The head is for {self.config.target}. {url} runs {state['target']}, and began with another's."
+            found.append(
+                Finding(
+                    "wrong_target",
+                    "warning",
+                    message,
+                    "If it still has the old target, restart it with the new one.",
+                )
+            )
+        return found
 
 
 @contextmanager
@@ -87,6 +108,6 @@ def packed(head: Location, target: TargetSpec | None) -> Iterator[Parcel]:
             stored.write(Path(scratch, "head"))
             folder = Repository(str(Path(scratch, "head")))
         files = {name: path for name in FILES if (path := folder.find(name))}
-        spec = stored.config.spec
+        config = stored.config
         del stored
-        yield Parcel(place, spec, files, sha256(files[FILES[0]]) or "", holds)
+        yield Parcel(place, config, files, sha256(files[FILES[0]]) or "", holds)

@@ -14,7 +14,7 @@ from eagle_train.recipe.model import DeploySettings, Recipe
 from eagle_train.records import Finding
 from eagle_train.rollout.confirm import Trial
 from eagle_train.rollout.door import Door
-from eagle_train.rollout.parcel import Parcel, served_spec
+from eagle_train.rollout.parcel import Parcel, served_config
 from eagle_train.teacher.served.counters import read_counters
 from eagle_train.teacher.served.http import Fault, base_url
 
@@ -35,7 +35,7 @@ def in_served_shape(settings: Recipe, doors: Sequence[Door]) -> Recipe:
         for door in doors:
             with suppress(InputError, KeyError):  # Such a server needs a restart anyway.
                 return settings.changed(
-                    refresh={"draft_vocab_size": served_spec(door.state).draft_vocab_size}
+                    refresh={"draft_vocab_size": served_config(door.state).spec.draft_vocab_size}
                 )
     return settings
 
@@ -101,13 +101,11 @@ class Rollout:
         if door.state["digest"] == self.parcel.digest:
             row["status"] = "already served"
             return
-        for part in self.parcel.unused(door.state):
-            message = f"{door.url} goes on using the target's {part}, and not the one in the head's file."
-            self.findings.append(Finding("embedding", "info", message, "If the two differ, restart it."))
+        self.findings += self.parcel.findings(door.url, door.state)
         fix = "Check the head with `verify`, or raise deploy.may_lose if the loss is meant."
         try:
             if not (fault := self._tried(door, row)):
-                door.ask("keep")
+                door.ask("keep", digest=self.parcel.digest)
                 row["status"] = "deployed"
                 log.info(
                     "%s has the head: its acceptance length went from %.2f to %.2f.",

@@ -74,7 +74,8 @@ class Requests(ExitStack):
     def index(self) -> Index:
         run = self.run
         if run.source and not self.paths:
-            return run.source.index.only(~run.source.index.having(run.forgotten_keys))
+            index = run.source.index.changed(lambda kind: kind._replace(intake=0))
+            return index.only(~index.having(run.forgotten_keys))
         if self._unchanged:
             return run.index
         return Index.of(self.indexed())

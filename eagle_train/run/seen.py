@@ -15,13 +15,15 @@ from eagle_train.store.keys import Mask, shorts
 from eagle_train.traffic.arrays import find
 from eagle_train.traffic.index import Hashes, Numbers
 from eagle_train.traffic.split import SPLITS, TRAIN, UNUSED
-from eagle_train.traffic.unseen import FORGOTTEN
+from eagle_train.traffic.unseen import FORGOTTEN, Unseen
 
 SEEN_VERSION = 1
 ROW = np.dtype(
     [("key", "<u8"), ("name", "<u8"), ("id", "<u8"), ("intake", "<i4"), ("split", "i1"), ("passed", "?")]
 )
 """`key` is the first half of the request's. `name` hashes its conversation's name, and `id` the log's own id in that."""
+OPENING = np.dtype([("draw", "<u8"), ("split", "i1")])
+"""Of each conversation that a refresh has chosen."""
 Rows = NDArray[Any]
 
 
@@ -38,6 +40,10 @@ def _rows_of(index: Index) -> Rows:
     return rows
 
 
+def _are_of(rows: Rows, conversations: Hashes) -> Mask:
+    return np.isin(rows["name"], conversations) | np.isin(rows["id"], conversations)
+
+
 def _largest(among: Hashes, values: NDArray[Any], wanted: Hashes) -> Numbers:
     """For each wanted hash, the largest of its values, or -1."""
     order = np.lexsort((-values, among))
@@ -49,10 +55,11 @@ class Seen:
         """Without `with_passed`, what was passed over may be taken after all."""
         self._run, self._path, self._with_passed = run, run.folder / "seen.npz", with_passed
         self._gone: Rows = np.zeros(0, ROW)
+        self._openings: Rows = np.zeros(0, OPENING)
         if self._path.exists():
             with reading(self._path), np.load(self._path) as arrays:
                 check_version(self._path, arrays["version"].item(), SEEN_VERSION)
-                self._gone = arrays["requests"]
+                self._gone, self._openings = arrays["requests"], arrays["openings"]
 
     def _all(self) -> Rows:
         return np.concatenate([self._gone, _rows_of(self._run.index)])
@@ -71,18 +78,35 @@ class Seen:
         split = _largest(rows["name"], rows["split"], _hashed(names))
         return np.where([name in forgotten for name in names], FORGOTTEN, split)
 
+    def of_openings(self, draws: Hashes) -> Numbers:
+        return _largest(self._openings["draw"], self._openings["split"], draws)
+
     def named(self, ids: Collection[str]) -> tuple[set[str], list[int]]:
         """Those of the conversations that the run has ever had, and the intakes in which any was for training."""
         rows, hashes = self._all(), _hashed(ids)
-        rows = rows[np.isin(rows["name"], hashes) | np.isin(rows["id"], hashes)]
+        rows = rows[_are_of(rows, hashes)]
         found = np.isin(hashes, np.concatenate([rows["name"], rows["id"]]))
         trained = rows["intake"][(rows["split"] == TRAIN) & ~rows["passed"]]
         return {name for name, known in zip(ids, found, strict=True) if known}, trained.tolist()
 
+    def forget(self, ids: Collection[str]) -> None:
+        """So that what goes on from those that have left stays out too."""
+        rows = _are_of(self._gone, _hashed(ids))
+        self._gone["split"][rows], self._gone["passed"][rows] = FORGOTTEN, False
+        self._write(self._gone)
+
+    def pin(self, chosen: Unseen) -> None:
+        rows = np.zeros(len(chosen.openings), OPENING)
+        rows["draw"], rows["split"] = chosen.openings, chosen.splits
+        self._openings = np.concatenate(
+            [self._openings, rows[self.of_openings(rows["draw"]) < rows["split"]]]
+        )
+        self._write(self._gone)
+
     def _write(self, *parts: Rows) -> None:
         self._gone = np.concatenate(parts)
         with atomic(self._path) as partial, partial.open("wb") as stream:
-            np.savez(stream, version=SEEN_VERSION, requests=self._gone)
+            np.savez(stream, version=SEEN_VERSION, requests=self._gone, openings=self._openings)
 
     def add(self, leaving: Index, *, passed: bool = False) -> None:
         rows = _rows_of(leaving)

@@ -26,6 +26,8 @@ OF_ANY_KIND, OF_ONE_KIND = (
 """The `head` keys that a run passes on to one of another kind, and the `train` keys that it does not."""
 
 
+SMALLEST_LIMIT = 1000
+"""A run's `--limit` bounds each refresh too, but that of a trial must not starve it."""
 KEPT_BY_A_REFRESH = *OF_ONE_KIND, "step_decay", "optimizer", "max_grad_norm", "seed"
 """The other `train` keys were chosen for another head and another amount of data."""
 
@@ -113,10 +115,16 @@ def refresh_settings(recipe: Location | None, options: Options, run: StoredRun, 
     if recipe is not None:
         # A built-in recipe names a target, which must not undo a move to another.
         base = resolve(recipe, {}).model_dump(mode="json") | {"target": base["target"]}
-    base["traffic"] = base["traffic"] | dict.fromkeys(CHOOSING * (recipe is None))
+    if recipe is None:
+        limit = base["traffic"].get("limit")
+        base["traffic"] = base["traffic"] | {
+            "since": None,
+            "until": None,
+            "limit": limit and max(limit, SMALLEST_LIMIT),
+        }
     base["eval"] = base["eval"] | {"incumbent": NGRAM}
     if ledger.current:
-        base["head"] = {"grow_vocab": base["head"].get("grow_vocab")}
+        base["head"] = {"grow_vocab": False} if base["head"].get("grow_vocab") is False else {}
         base["train"] = {key: value for key, value in base["train"].items() if key in KEPT_BY_A_REFRESH}
     return _pinned(resolve(None, options, base), run)
 
@@ -124,7 +132,11 @@ def refresh_settings(recipe: Location | None, options: Options, run: StoredRun, 
 def continuing(settings: Recipe, ledger: Ledger) -> Recipe:
     """With the current head to start from. Without one, the run starts as it first did."""
     folder = ledger.current_folder
-    return settings.changed(head={"init": str(folder / "head")}) if folder else settings
+    if folder:
+        return settings.changed(head={"init": str(folder / "head")})
+    return settings.changed(
+        head={"draft_vocab_size": settings.refresh.draft_vocab_size or settings.head.draft_vocab_size}
+    )
 
 
 def serving_vllm(recipe: Recipe, *runs: StoredRun | None) -> Vllm:

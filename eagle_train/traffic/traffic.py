@@ -20,7 +20,7 @@ from eagle_train.records import PROMPT_SWITCHES, Request, Sampling
 from eagle_train.traffic.arrays import copies
 from eagle_train.traffic.entry import Entry, Row
 from eagle_train.traffic.fold import fold
-from eagle_train.traffic.index import SEEN, Hashes, Index, kept_reply, rendered_prompt
+from eagle_train.traffic.index import SEEN, Index, kept_reply, rendered_prompt
 from eagle_train.traffic.messages import as_keyed
 from eagle_train.traffic.period import within
 from eagle_train.traffic.reading import Reading
@@ -28,10 +28,10 @@ from eagle_train.traffic.redact import redact_text
 from eagle_train.traffic.rows import to_row
 from eagle_train.traffic.select import file_weights, select
 from eagle_train.traffic.skips import locate
-from eagle_train.traffic.split import SPLITS, UNUSED
+from eagle_train.traffic.split import SPLITS, UNUSED, draws
 from eagle_train.traffic.spool import Spool
 from eagle_train.traffic.summary import summarise
-from eagle_train.traffic.unseen import Memory, select_unseen
+from eagle_train.traffic.unseen import Memory, Unseen, select_unseen
 
 _ID = re.compile(r"[\w.:/~=+#|-]{1,160}", re.ASCII)
 """Ids appear in messages and reports, so one that could be text or an address is replaced by its digest."""
@@ -105,8 +105,8 @@ class Traffic:
                 **(fields | form),
             )
 
-    def keep_unseen(self, memory: Memory) -> Hashes:
-        """Select anew, among what `memory` lacks. Returns the first eight bytes of every request's key."""
+    def keep_unseen(self, memory: Memory, earliest: float = 0) -> Unseen:
+        """Select anew, among what `memory` lacks and is not known to be from before `earliest`."""
         index, folded = self._index, self._folded
         keys = np.fromiter(
             (
@@ -124,10 +124,13 @@ class Traffic:
         sessions[named] = memory.of_sessions(
             [self._name(at, self._spool[folded.lead[at]]) for at in map(int, named)]
         )
-        self._selection = select_unseen(index, folded, self._settings, *memory.of_requests(keys), sessions)
-        if len(self._selection.turns):
-            self.summary |= summarise(index, folded, self._selection)
-        return keys
+        (seen, known), times, draw = memory.of_requests(keys), index.time[folded.turns], draws(index, folded)
+        seen |= (times > 0) & (times < earliest)
+        pinned = np.maximum(sessions, memory.of_openings(draw))
+        self._selection = chosen = select_unseen(index, folded, self._settings, seen, known, pinned, draw)
+        if len(chosen.turns):
+            self.summary |= summarise(index, folded, chosen)
+        return Unseen(keys, draw[chosen.split != UNUSED], chosen.split[chosen.split != UNUSED])
 
     def with_logged_prompts(self) -> Iterator[Request]:
         """The requests whose prompt's ids or count are in the log, in a random order."""

@@ -1,7 +1,7 @@
 """Choose and split the part of some traffic that a run has not seen."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,11 +10,19 @@ from eagle_train.traffic.arrays import copies
 from eagle_train.traffic.fold import Folded
 from eagle_train.traffic.index import Hashes, Index, Mask, Numbers
 from eagle_train.traffic.select import Selection, sample, turns_to_answer
-from eagle_train.traffic.split import STOCK, TEST, TRAIN, UNUSED, VALIDATION, draws
+from eagle_train.traffic.split import STOCK, TEST, TRAIN, UNUSED, VALIDATION
 
 FORGOTTEN = TEST + 1
 FEWEST_HELD_OUT, MOST_HELD_OUT = 32, 0.2
 """Little traffic gives each held-out split this many conversations, or this share, so that a gain can show."""
+
+
+class Unseen(NamedTuple):
+    logged: Hashes
+    """The first eight bytes of every request's key, chosen or not."""
+    openings: Hashes
+    splits: Numbers
+    """Of the chosen conversations."""
 
 
 class Memory(Protocol):
@@ -24,6 +32,9 @@ class Memory(Protocol):
         """Which are not to be taken again, and their splits. A key is given by its first eight bytes."""
 
     def of_sessions(self, names: Sequence[str]) -> Numbers: ...
+
+    def of_openings(self, draws: Hashes) -> Numbers:
+        """Unlike a key, an opening stays the same when a conversation goes on with other settings."""
 
 
 def _hold(
@@ -41,18 +52,24 @@ def _hold(
 
 
 def select_unseen(
-    index: Index, folded: Folded, settings: TrafficSettings, seen: Mask, known: Numbers, sessions: Numbers
+    index: Index,
+    folded: Folded,
+    settings: TrafficSettings,
+    seen: Mask,
+    known: Numbers,
+    pinned: Numbers,
+    draw: Hashes,
 ) -> Selection:
-    """`seen` and `known`, a split, are of each of `folded.turns`. `sessions` has a split for each conversation.
+    """`seen` and `known`, a split, are of each of `folded.turns`. `pinned` and `draw` are of each conversation.
 
     A conversation that goes on keeps its split. Where its turns disagree, being held out wins.
     """
-    conversation, pinned = folded.conversation[index.entry[folded.turns]], sessions.copy()
+    conversation, pinned = folded.conversation[index.entry[folded.turns]], pinned.copy()
     own = copies(index.request[folded.turns]) <= STOCK
     np.maximum.at(pinned, conversation[own], known[own])
     has_news = np.bincount(conversation[~seen], minlength=len(pinned)) > 0
     chosen = sample(index, folded, settings.limit, has_news & (pinned != FORGOTTEN))
-    split, draw = np.where(chosen, pinned.clip(TRAIN), UNUSED), draws(index, folded)
+    split = np.where(chosen, pinned.clip(TRAIN), UNUSED)
     fewest = min(FEWEST_HELD_OUT, int(MOST_HELD_OUT * np.count_nonzero(chosen)))
     for name, end in ((TEST, draw), (VALIDATION, ~draw)):
         _hold(split, name, pinned == UNUSED, end, fewest, settings)

@@ -187,7 +187,9 @@ def chats(count, turns, named, **fields):
 
 
 @pytest.mark.parametrize(
-    ("named", "later"), [(False, {}), (True, {"max_tokens": 7})], ids=["by history", "by id"]
+    ("named", "later"),
+    [(False, {}), (True, {"max_tokens": 7}), (False, {"max_tokens": 7})],
+    ids=["by history", "by id", "by opening"],
 )
 def test_a_conversation_that_goes_on_keeps_its_split_even_after_it_left(
     run, tmp_path, monkeypatch, asked, named, later
@@ -213,6 +215,22 @@ def test_a_conversation_that_goes_on_keeps_its_split_even_after_it_left(
     assert {each.key for each in asked if each.split == "train"} == set(trained) & {
         each.key for each in asked
     }
+
+
+def test_what_is_too_old_takes_no_part_in_the_choice(run, target, tmp_path):
+    """Too old for the limit on age, or for the run's own --since."""
+    logs(tmp_path, 3, 600, days_ago=60)
+    given = logs(tmp_path, 2, 60, days_ago=1)
+    assert (
+        refresh(copy_of(run, tmp_path), given, LENIENT | {"refresh.max_age_days": 7}, limit=100, epochs=1)[
+            "conversations"
+        ]
+        == 60
+    )
+    eagle_train.distill(
+        target=target, traffic=given, since="7d", out=tmp_path / "recent", max_tokens=8, epochs=1
+    )
+    assert refresh(tmp_path / "recent", given)["outcome"] == "nothing new"
 
 
 def test_the_limit_passes_the_rest_over(run, tmp_path, asked):
@@ -319,6 +337,8 @@ def test_other_commands_take_a_refreshed_run(second, traffic, target, tmp_path):
     )
     anew = eagle_train.train(from_run=second.run, out=tmp_path / "anew", epochs=1)
     assert sum(anew["data"]["requests"].values()) == 220
+    eagle_train.distill(from_run=second.run, out=tmp_path / "anew", epochs=1)
+    assert refresh(tmp_path / "anew", second.logs)["outcome"] == "nothing new"
 
 
 def test_what_it_cannot_use_is_refused_and_changes_nothing(run, target, traffic, tmp_path):
@@ -334,6 +354,8 @@ def test_what_it_cannot_use_is_refused_and_changes_nothing(run, target, traffic,
     ]:
         assert words in refused("refresh", folder, *flags)
     assert snapshot(folder) == before
+    (folder / "features").symlink_to((folder / "features").rename(tmp_path / "elsewhere"))
+    assert "is a link" in refused("refresh", folder, "--target", shutil.copytree(target, tmp_path / "new"))
     eagle_train.capture(target=target, traffic=traffic, out=tmp_path / "captured", max_tokens=4)
     assert "no finished head" in refused("refresh", tmp_path / "captured", *given)
 
@@ -357,6 +379,14 @@ def test_a_point_release_answers_the_stored_prompts(second, target, tmp_path):
         == refresh(run, second.logs)["outcome"]
         == "nothing new"
     )
+
+
+def test_new_weights_under_the_old_name_are_noticed(traffic, tmp_path):
+    target = tiny.save_llama(tmp_path / "target")
+    eagle_train.distill(target=target, traffic=traffic, out=tmp_path / "run", max_tokens=8, epochs=1)
+    model = tiny.load(tiny.save_llama(target, seed=1))
+    refresh(tmp_path / "run", target=target)
+    assert all(row["reply"] == tiny.greedy(model, row["prompt"], 8) for row in replies_of(tmp_path / "run"))
 
 
 @pytest.mark.parametrize("archive", ["run-1.tar.xz", "run-2.tar.xz"])

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import eagle_train
+from eagle_train.drafts.folder import read_head
 from eagle_train.files import switch_files
 from eagle_train.run.folder import StoredRun
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.training.loop import Trainer
 from tests.support import tiny
 from tests.support.refreshing import LENIENT, copy_of, head_bytes, ledger, logs, refresh, splits
-from tests.support.runs import finish, lines, refused, replies_of, shard_bytes, shards, start
+from tests.support.runs import codes, finish, lines, refused, replies_of, shard_bytes, shards, start
 from tests.support.stores import copies_in, zero_second_half
 
 TINY = LENIENT | {"train.epochs": 2}
@@ -193,6 +194,11 @@ def test_the_oldest_traffic_leaves_under_a_disk_cap(whole, tmp_path, share, left
     assert intakes(run) == left and shard_bytes(run) <= cap
 
 
+def test_a_gate_without_old_traffic_says_so(whole, tmp_path):
+    result = refresh(copy_of(whole / "run", tmp_path), logs(tmp_path, 3, 60), TINY | {"refresh.max_gb": 1e-9})
+    assert result["old_after"] is None and "not_run" in codes(result, "warning")
+
+
 def one(run, intake, split):
     return next(each for each in StoredRun(run).index if (each.intake, each.split) == (intake, split))
 
@@ -220,7 +226,8 @@ def test_forgetting_what_the_first_head_learned_makes_the_next_refresh_start_ane
     folder = copy_of(whole / "run", tmp_path)
     forget(folder, request := one(folder, 0, "train"))
     assert not (folder / "head").exists() and not [*folder.glob("generations/*/*")]
-    result = refresh(folder, traffic)
+    result = refresh(folder, traffic, LENIENT | {"refresh.draft_vocab_size": 64})
+    assert len(read_head(folder / "head", None).draft_ids) == 64
     assert result["promoted"] and result["before"] is None and result["generations"][2]["parent"] is None
     assert len(splits(folder)) == 159 and request.key not in splits(folder)
 
@@ -236,7 +243,11 @@ def test_forgetting_reaches_the_heads_of_traffic_that_has_left(whole, tmp_path):
     name = one(folder, 1, "train").conversation
     refresh(folder, whole / "logs", {"refresh.max_age_days": 5})
     assert "no conversation" in refused("forget", folder, "c9-1")
-    eagle_train.forget(folder, name)
+    assert eagle_train.forget(folder, name)["conversations"] == 1
+    (row,) = (row for row in tiny.conversations(100, seed=2) if row["id"] == name)
+    later = [{"role": "assistant", "content": "bike"}, {"role": "user", "content": "card"}]
+    continued = tiny.write_traffic(tmp_path / "later.jsonl", [{"messages": row["messages"] + later}])
+    assert refresh(folder, continued)["conversations"] == 0
     assert [each["status"] for each in ledger(folder)["generations"]] == ["promoted", "forgotten"]
 
 

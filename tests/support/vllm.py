@@ -39,7 +39,7 @@ SETTINGS = {
 
 def for_blocks(runner_v2, *args, extension="cpu_blocks.Mended", **env):
     """The settings for a block draft. DSpark needs runner V2, as does a mix of sliding and full layers."""
-    folders = [PATCHES, QUICK_START, *[PATCHES / "runner_v2"] * runner_v2]
+    folders = [PATCHES, PATCHES / "runner_v2" if runner_v2 else QUICK_START]
     return SETTINGS | {
         "server.args": ["--dtype", "float32", "--enforce-eager", "--worker-extension-cls", extension, *args],
         "server.env": SETTINGS["server.env"] | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | env,

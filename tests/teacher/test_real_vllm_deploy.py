@@ -238,6 +238,8 @@ def test_the_routes_take_only_their_own_key_and_their_own_files(served, monkeypa
                 door.ask(
                     "piece", b"x", **{"upload": "0" * 32, "name": "model.safetensors", "offset": 0} | query
                 )
+        with pytest.raises(Declined, match="another deployment"):
+            door.ask("keep", digest="0" * 64)
         door.state["instance"] = "another"
         with pytest.raises(Declined, match="not the server that answered before"):
             door.ask("restore")

@@ -70,17 +70,20 @@ def latest(intervals: Sequence[Interval]) -> Interval:
 def judge_drift(
     name: str, live: Interval | None, report: Mapping[str, Any], run: Path
 ) -> tuple[dict[str, Any], list[Finding]]:
-    def unjudged(cause: str, fix: str) -> tuple[dict[str, Any], list[Finding]]:
+    def unjudged(severity: Any, cause: str, fix: str) -> tuple[dict[str, Any], list[Finding]]:
         return {"source": name, "drift": None}, [
-            Finding("not_run", "warning", f"{name} {cause}, so drift was not judged.", fix)
+            Finding("not_run", severity, f"{name} {cause}, so drift was not judged.", fix)
         ]
 
     if live is None or live.rounds < LASTING_ROUNDS:
         return unjudged(
-            f"shows fewer than {LASTING_ROUNDS} rounds of drafting", "Give a longer --interval or log."
+            "warning",
+            f"shows fewer than {LASTING_ROUNDS} rounds of drafting",
+            "Give a longer --interval or log.",
         )
     if not live.exact or not (promise := Promise.of(report, len(live.per_position))):
         return unjudged(
+            "error",
             "drafts at a k that it does not tell, or that the run did not score",
             "Give the server's URL, or train with its -k.",
         )

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from eagle_train.assess.intervals import FEWEST_CONVERSATIONS
 from eagle_train.files import remove
 from eagle_train.progress import log
 from eagle_train.recipe.model import RefreshSettings
+from eagle_train.records import Finding
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
 from eagle_train.run.folder import StoredRun
@@ -93,6 +94,11 @@ def next_generation(
     found = objections(result, pool.recipe.refresh, has_rival=bool(ledger.current))
     old, made = result["training"]["old_head"] or {}, new_generation(pool, ledger)
     made.status, made.reason = "rejected" if found else "promoted", " ".join(found)
+    if ledger.learned >= 0 and "replay_test" not in old:
+        message = "The run has no old held-out traffic left, so what the head lost on it was not measured."
+        result["findings"].append(
+            asdict(Finding("not_run", "warning", message, "Raise refresh.max_gb or refresh.max_age_days."))
+        )
     made.before, made.after = old.get("test"), result["acceptance_length"]
     made.old_before, made.old_after = old.get("replay_test"), result.get("replay_acceptance_length")
     ledger.generations.append(made)

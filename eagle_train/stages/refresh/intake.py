@@ -15,7 +15,7 @@ from eagle_train.assess.scorer import Scorer
 from eagle_train.drafts.folder import read_head
 from eagle_train.files import digest
 from eagle_train.progress import log
-from eagle_train.recipe.moments import DAY
+from eagle_train.recipe.moments import DAY, moment
 from eagle_train.recipe.options import Locations
 from eagle_train.run import status
 from eagle_train.run.attempt import Run
@@ -30,8 +30,8 @@ from eagle_train.stages.refresh.retention import oldest_day, retire
 from eagle_train.store.keys import Mask, as_text
 from eagle_train.teacher.served.managed import managed_server
 from eagle_train.traffic import Traffic, open_traffic
-from eagle_train.traffic.index import Hashes
 from eagle_train.traffic.period import NothingInPeriod
+from eagle_train.traffic.unseen import Unseen
 from eagle_train.training.scoring import total
 
 DEVIATIONS = 1.3
@@ -56,8 +56,14 @@ class Arrivals(Requests):
     def __init__(self, run: Run, traffic: Locations, seen: Seen) -> None:
         super().__init__(run, traffic, ())
         self.seen = seen
-        self.logged: Hashes = np.zeros(0, np.uint64)
-        """The keys of all the logs' requests."""
+        self.chosen: Unseen | None = None
+
+    @property
+    def _earliest(self) -> float:
+        """What the run's own `--since` left out stays out, unless this command has another."""
+        run, since = self.run, self.run.state.recipe["traffic"].get("since")
+        first = moment(since, run.state.began) if since and not run.recipe.traffic.since else 0
+        return max(first, DAY * oldest_day(run.recipe.refresh))
 
     def _opened(self, paths: list[str]) -> Traffic | None:
         run = self.run
@@ -68,7 +74,7 @@ class Arrivals(Requests):
         except NothingInPeriod as error:
             log.info("%s.", error.cause)
             return None
-        self.logged = found.keep_unseen(self.seen)
+        self.chosen = found.keep_unseen(self.seen, self._earliest)
         return found
 
     @property
@@ -81,10 +87,9 @@ class Arrivals(Requests):
 
     def fresh(self, intake: int) -> Index:
         today = int(time.time() // DAY)
-        index = Index.of(self.indexed()).changed(
+        return Index.of(self.indexed()).changed(
             lambda kind: kind._replace(day=kind.day or today, intake=intake)
         )
-        return index.only(index.column(lambda kind: kind.day >= oldest_day(self.run.recipe.refresh)))
 
 
 @contextmanager
@@ -187,6 +192,8 @@ class Intake:
         pool, ledger, seen = self.pool, self.ledger, self.arrivals.seen
         earlier, stop, fresh = self._earlier(), None, self._fresh
         first = fresh.column(lambda kind: kind.split != "train") | fresh.having(pool.index.keys)
+        if chosen := self.arrivals.chosen:
+            seen.pin(chosen)
         with one_server(pool) if len(fresh) or pool.streams else nullcontext():
             self._answer(earlier.joined(fresh.only(first)))
             if not (ledger.current and (stop := self._nothing_to_gain())):
@@ -197,7 +204,8 @@ class Intake:
                 pool.index.only(rows & pool.index.column(lambda kind: kind.split != "train")), passed=True
             )
             retire(pool, rows)
-        seen.pass_over(self.arrivals.logged)
+        if chosen:
+            seen.pass_over(chosen.logged)
         ledger.intakes, ledger.due, ledger.stamp = self._number, stop is None, self.arrivals.mark
         ledger.save()
         return stop

@@ -44,7 +44,13 @@ class StoredPrompts(Requests):
             )
 
 
-def check_shape(old: TargetSpec, new: TargetSpec) -> None:
+def check_move(run: StoredRun, new: TargetSpec) -> None:
+    old = run.target
+    if elsewhere := [path for name in PARTS if (path := run.folder / name).is_symlink() or path.is_mount()]:
+        fix = f"Move it into the run folder. Or run `distill` with a new --out and --init {run.folder / 'head'}."
+        raise InputError(
+            f"{elsewhere[0]} is a link or a mount point, and a new target replaces it whole", fix
+        )
     for name in SHAPE:
         if getattr(old, name) != getattr(new, name):
             cause = f"{new.repository} has a {name} of {getattr(new, name)}, and the run's target has {getattr(old, name)}"

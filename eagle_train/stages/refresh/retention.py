@@ -44,16 +44,23 @@ def excess(pool: StoredRun, settings: RefreshSettings) -> float:
     return max(pool.store.size() - settings.max_gb * 1e9, 0) if settings.max_gb else 0
 
 
-def trim(pool: StoredRun, settings: RefreshSettings, seen: Seen) -> int:
-    """Returns how many requests left. Only a whole shard gives its room back, so the oldest shards go."""
+def _over_the_cap(pool: StoredRun, settings: RefreshSettings) -> Mask:
+    """Only a whole shard gives its room back. A refresh stores its held-out requests first, and they leave last."""
+    index, rows = pool.index, np.zeros(len(pool.index), bool)
+    if over := excess(pool, settings):
+        trained = index.count(
+            lambda kind: kind.split == "train" and kind.intake, pool.holdings.captured
+        ).keys() - {0}
+        first = ~index.column(lambda kind: kind.split != "train" and kind.intake in trained)
+        rows[first] = pool.store.in_oldest_shards(index.keys[first], over)
+    return _whole(pool, rows)
+
+
+def trim(pool: StoredRun, settings: RefreshSettings, seen: Seen) -> None:
     before, rows = len(pool.index), too_old(pool, settings)
-    while rows.any() or (
-        (over := excess(pool, settings))
-        and (rows := _whole(pool, pool.store.in_oldest_shards(pool.index.keys, over))).any()
-    ):
+    while rows.any() or (rows := _over_the_cap(pool, settings)).any():
         seen.add(pool.index.only(rows))
         retire(pool, rows)
         rows = np.zeros(len(pool.index), bool)
     if left := before - len(pool.index):
         log.info("%s old requests have left the run, and %s stay.", f"{left:,}", f"{len(pool.index):,}")
-    return left

@@ -100,6 +100,7 @@ class Door:
             "on_trial": any(each["on_trial"] for each in workers),
             "digest": workers[0]["digest"] if len({each["digest"] for each in workers}) == 1 else None,
             "k": self._state.vllm_config.speculative_config.num_speculative_tokens,
+            "target": self._state.vllm_config.model_config.model,
             "arguments": self._arguments(),
         }
 
@@ -136,6 +137,8 @@ class Door:
                 if now["on_trial"] or now["obstacle"]:
                     raise Refusal(409, now["obstacle"] or "another deployment is under way")
                 await self._swap(upload, query["digest"])
+            case "POST", "keep" if not now["on_trial"] or query.get("digest") != now["digest"]:
+                raise Refusal(409, "another deployment has changed its head meanwhile")
             case "POST", "restore" | "keep" | "discard":
                 await self._ask(action)
             case "POST", "flush":

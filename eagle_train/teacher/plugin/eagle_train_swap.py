@@ -45,7 +45,7 @@ class _Saved:
             for each in own.values()
         ]
         holders = [*modules, *filter(None, (getattr(module, "quant_method", None) for module in modules))]
-        self._attributes = [
+        self.attributes = [
             (
                 holder,
                 {
@@ -58,7 +58,7 @@ class _Saved:
 
     @torch.inference_mode()
     def restore(self) -> None:
-        for holder, attributes in self._attributes:
+        for holder, attributes in self.attributes:
             vars(holder).clear()
             vars(holder).update(attributes)
         for tensor, value in self._values:
@@ -104,6 +104,8 @@ class _Slot:
         self._facts: dict[str, Any] = {}
         self._earlier: tuple[_Saved, str | None] | None = None
         self._folder: Path | None = None
+        self._captured: Any = None
+        """What the modules held at the start. Graphs go on reading the tensors of a quantized layer's first kernels."""
 
     def _obstacle(self) -> str | None:
         if self._worker.device.type == "cpu" and not self._config.model_config.enforce_eager:
@@ -185,6 +187,7 @@ class _Slot:
         if self._earlier or not (self._folder and self._folder.name.endswith(upload)):
             raise RuntimeError("another deployment is under way")
         self._earlier = _Saved(self._own), self._facts["digest"]
+        self._captured = self._captured or self._earlier[0].attributes
         try:
             dtype = self._config.speculative_config.draft_model_config.dtype
             with torch.no_grad(), set_current_vllm_config(self._config), set_default_torch_dtype(dtype):
