@@ -167,7 +167,10 @@ class _Slot:
         for module in weighty:
             if method := getattr(module, "quant_method", None):
                 vars(module).pop("_already_called_process_weights_after_loading", None)
+                kernel = getattr(method, "moe_kernel", None)
                 method.process_weights_after_loading(module)
+                if kernel and method.moe_kernel is kernel:  # vLLM has only a new kernel pack the experts.
+                    kernel.fused_experts.process_weights_after_loading(module)
         for module in filter(is_deferred_attention_layer, self._own):
             module.process_weights_after_loading(settings.dtype)
         if hasattr(self._draft, "process_weights_after_loading"):
