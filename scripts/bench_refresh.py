@@ -116,7 +116,10 @@ def main(arguments: argparse.Namespace) -> None:
         "server.swappable": True,
         "server.args": "--dtype float32 --enforce-eager --max-model-len 2048",
     }
-    settings["server.env"] = settings["server.env"] | {"VLLM_CPU_KVCACHE_SPACE": "3"}
+    settings["server.env"] = settings["server.env"] | {
+        "VLLM_CPU_KVCACHE_SPACE": "3",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+    }
     recipe = resolve(None, {"settings": settings}, run.state.recipe)
     line = serve_command(recipe, run.target, Repository.at(head), read_head_config(head, run.target).spec)
     with vllm.started(arguments.out, line) as (url,), closing(Server(url, recipe.server)) as server:

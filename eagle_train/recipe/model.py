@@ -177,7 +177,7 @@ class TrainSettings(Section):
     freeze_experts: bool | None = None
     """Leave an MTP layer's routed experts and their router as they are. On by default."""
     replay_ratio: float = Field(1.0, gt=0)
-    """The most `--replay` tokens in an epoch, for each token of `--traffic`."""
+    """The most `--replay` tokens in an epoch, for each token of `--traffic`. A refresh has 1.5."""
     eval_every: Count | None = None
     """Steps between validations. By default a tenth of the run."""
     seed: int = 0

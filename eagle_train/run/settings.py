@@ -26,6 +26,7 @@ OF_ANY_KIND, OF_ONE_KIND = (
 """The `head` keys that a run passes on to one of another kind, and the `train` keys that it does not."""
 
 
+REFRESH_REPLAY = 1.5
 SMALLEST_LIMIT = 1000
 """A run's `--limit` bounds each refresh too, but that of a trial must not starve it."""
 KEPT_BY_A_REFRESH = *OF_ONE_KIND, "step_decay", "optimizer", "max_grad_norm", "seed"
@@ -125,7 +126,8 @@ def refresh_settings(recipe: Location | None, options: Options, run: StoredRun, 
     base["eval"] = base["eval"] | {"incumbent": NGRAM}
     if ledger.current:
         base["head"] = {"grow_vocab": False} if base["head"].get("grow_vocab") is False else {}
-        base["train"] = {key: value for key, value in base["train"].items() if key in KEPT_BY_A_REFRESH}
+        kept = {key: value for key, value in base["train"].items() if key in KEPT_BY_A_REFRESH}
+        base["train"] = kept | {"replay_ratio": REFRESH_REPLAY}
     return _pinned(resolve(None, options, base), run)
 
 

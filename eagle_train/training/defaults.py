@@ -25,7 +25,8 @@ PLAIN_RATES, BOLD_RATE = {"muon": 0.072, "adamw": 0.024}, 0.19
 """Divided by the square root of the width, which keeps a step's size the same beside the weights'."""
 SHIPPED_RATE = 0.25
 """Of the plain rate, for a layer that was pretrained with its target. It is a cautious guess, and not tuned."""
-REFRESH_RATE, MOST_REFRESH_EPOCHS = 0.4, 5
+REFRESH_RATE, REFRESH_EPOCHS, REFRESH_STEPS = 0.5, 4, 200
+"""For a generation: its share of a new head's rate, its most epochs, and its steps until those are large."""
 DECAY_AN_EPOCH = 0.2
 """At the default peak rate, weight decay takes this share of a weight in an epoch, or less if that has few steps."""
 NOISE_A_REPEAT, MOST_NOISE = 0.1, 0.8
@@ -111,8 +112,10 @@ def _continuing(
     """A head of ours keeps the aids that shaped it. Any other is continued plainly."""
     if not parent.freeze_output or spec.kind in SHIPPED:
         return _plain(settings, spec, _batch(epoch_tokens / STEPS_AN_EPOCH))
-    epochs = min(_for_a_new_head(settings, spec, epoch_tokens, streams=streams).epochs, MOST_REFRESH_EPOCHS)
-    settings = settings if settings.epochs is not None else settings.model_copy(update={"epochs": epochs})
+    epochs = min(_for_a_new_head(settings, spec, epoch_tokens, streams=streams).epochs, REFRESH_EPOCHS)
+    epochs = epochs if settings.epochs is None else settings.epochs
+    batch = settings.batch_tokens or _batch(epoch_tokens * epochs / REFRESH_STEPS)
+    settings = settings.model_copy(update={"epochs": epochs, "batch_tokens": batch})
     new = _for_a_new_head(settings, spec, epoch_tokens, streams=streams)
     rate = new.learning_rate * REFRESH_RATE
     return _with_given(

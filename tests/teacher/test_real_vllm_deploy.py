@@ -50,6 +50,7 @@ def served(long_run, target, tmp_path_factory):
         "head.draft_vocab_size": 200,
         "train.batch_tokens": 256,
     }
+    settings["server.env"] = settings["server.env"] | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     report = eagle_train.distill(
         target=target, traffic=traffic, out=folder / "run", max_tokens=24, epochs=1, settings=settings
     )
