@@ -54,6 +54,10 @@ class Requests(ExitStack):
             return self._unchanged["summary"]
         return self.sources[0].summary if self.sources else None
 
+    @property
+    def count(self) -> int:
+        return len(self.run.index)
+
     def _tagged(self) -> Iterator[tuple[Request, bool]]:
         seen = set(self.run.forgotten)
         for at, source in enumerate(self.sources):

@@ -80,7 +80,7 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
     with ExitStack() as stack:
         teacher, layers = _open_teacher(run, needs, stack)
         if count:
-            teacher.check_context(islice(requests, 0, None, -(-len(run.index) // PREFLIGHT_REQUESTS)))
+            teacher.check_context(islice(requests, 0, None, -(-requests.count // PREFLIGHT_REQUESTS) or 1))
             _check_prompts(run, requests, teacher)
         run.state.capture, run.state.unchecked = teacher.mode, teacher.unchecked
         run.save()

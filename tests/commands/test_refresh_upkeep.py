@@ -150,7 +150,7 @@ def test_a_move_to_a_new_target_survives_kills(whole, tmp_path, monkeypatch):
         assert head_bytes(each / "head") == head_bytes(run / "head")
         refresh(each, target=new, epochs=1)
         assert replies_of(each) == replies_of(folder) and len(StoredRun(each).store) == 160
-        assert head_bytes(each / "head") == head_bytes(folder / "generations/3/head")
+        assert head_bytes(each / "generations/3/head") == head_bytes(folder / "generations/3/head")
 
 
 def test_an_outside_launchers_ranks_train_the_generation(run, whole, tmp_path):

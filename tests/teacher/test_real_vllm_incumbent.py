@@ -17,6 +17,7 @@ pytestmark = vllm.needs_vllm
 ENGINE = vllm.SETTINGS | {
     "server.args": ["--dtype", "float32", "--enforce-eager", "--max-num-seqs", "8"],
     "server.vllm_version": "0.32",
+    "server.swappable": True,
 }
 TUNING = {"head.kind": "mtp", "train.batch_tokens": 96, "train.eval_every": 999}
 """Enough steps to set the two layers well apart."""
@@ -150,3 +151,12 @@ def test_a_busy_server_is_not_guessed_at_nor_saved(servers, monkeypatch, tmp_pat
         assert codes(evaluate(servers, servers.head, *urls, concurrency=()), "error") == ["server_busy"]
         result = evaluate(servers, "mtp", servers.shipped, concurrency=(), save=tmp_path / "busy.json")
         assert codes(result, "error") == ["server_busy"] and not (tmp_path / "busy.json").exists()
+
+
+def test_the_fine_tuned_layer_is_deployed_over_the_shipped_one_and_back(servers):
+    settings = {"deploy.interval": 0, "deploy.prompt": "1/2 late order\n3/4 lost card", "deploy.may_lose": 1}
+    for head in servers.head, "mtp":
+        given = {"target": servers.options["target"], "server": servers.shipped}
+        assert eagle_train.deploy(head, settings=settings, **given)["servers"][0]["status"] == "deployed"
+        result = evaluate(servers, head, servers.shipped, concurrency=(), limit=4)
+        assert result["server"]["rounds"] == result["rounds"]

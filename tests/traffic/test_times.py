@@ -2,12 +2,14 @@
 
 import json
 import os
+import time
 from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
 import eagle_train
 from eagle_train import InputError
+from tests.support.refreshing import logs
 from tests.support.runs import cli_json, refused
 
 
@@ -161,6 +163,19 @@ def test_rows_without_a_time_are_named(load, chat, caplog):
     assert "1 rows, from" in caplog.text and ".jsonl:2 on, have no time" in caplog.text
     with pytest.raises(InputError, match=r"cannot choose.*traffic\.fields\.time"):
         load([chat("a")], since="2026-01-01")
+
+
+def test_an_age_counts_from_when_a_run_began(target, tmp_path, monkeypatch):
+    options = {
+        "target": target,
+        "traffic": logs(tmp_path, 2, 12, days_ago=6),
+        "out": tmp_path / "run",
+        "max_tokens": 2,
+    }
+    first = eagle_train.regenerate(since="7d", **options)["data"]
+    (tmp_path / "logs/2.jsonl").touch()
+    monkeypatch.setattr("time.time", lambda now=time.time: now() + 2 * 86400)
+    assert eagle_train.regenerate(since="7d", **options)["data"] == first
 
 
 def test_the_command_line_and_python_take_dates_and_ages(chat, tmp_path):

@@ -105,3 +105,20 @@ def test_a_block_drafts_keys_win_and_are_refused_for_eagle3(key, head):
 def test_a_changed_step_decay_sets_the_blocks_lengths_unless_they_have_their_own(tokens):
     for train, want in ({"step_decay": 1.0}, 1.0), ({"step_decay": 1.0, "block_decay": 0.6}, 0.6):
         assert hyperparameters_for(Recipe().changed(train=train), DSPARK, tokens).block_decay == want
+
+
+@pytest.mark.parametrize(("tokens", "epochs"), [(1e5, 4), (1e7, 3), (1e10, 3)])
+def test_a_generation_keeps_its_parents_aids_and_takes_fewer_and_gentler_steps(tokens, epochs):
+    recipe, parent = Recipe().changed(head={"init": "old"}), method(1e3)
+    chosen = hyperparameters_for(recipe, wide(512), tokens, parent)
+    assert (chosen.epochs, chosen.state_loss, chosen.freeze_output, chosen.fitted_start) == (
+        epochs,
+        14,
+        True,
+        False,
+    )
+    assert (
+        chosen.learning_rate < 0.51 * parent.learning_rate
+        and method(tokens).batch_tokens * 0.7 < chosen.batch_tokens <= 2**20
+    )
+    assert hyperparameters_for(recipe, wide(512), tokens, PLAIN) == method(tokens, head={"init": "old"})

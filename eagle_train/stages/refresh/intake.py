@@ -3,8 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -31,6 +30,7 @@ from eagle_train.store.keys import Mask, as_text
 from eagle_train.teacher.served.managed import managed_server
 from eagle_train.traffic import Traffic, open_traffic
 from eagle_train.traffic.period import NothingInPeriod
+from eagle_train.traffic.split import SPLITS
 from eagle_train.traffic.unseen import Unseen
 from eagle_train.training.scoring import total
 
@@ -44,7 +44,7 @@ class Stop:
 
     outcome: str
     reason: str
-    figures: dict[str, Any] = field(default_factory=dict)
+    before: float | None = None
 
 
 NOTHING_NEW = Stop("nothing new", "The run has seen all of this traffic.")
@@ -78,6 +78,10 @@ class Arrivals(Requests):
         return found
 
     @property
+    def count(self) -> int:
+        return self.summary["requests"] if self.summary else 0
+
+    @property
     def mark(self) -> str | None:
         """Equal marks mean that the logs hold nothing more to take. A period's end may move with the clock."""
         recipe = self.run.recipe
@@ -105,9 +109,9 @@ def one_server(pool: Run) -> Iterator[None]:
 
 
 def shortage(index: Index, rows: Mask, fewest_tested: int) -> Stop | None:
-    counts = {
-        split: index.conversations(rows & index.column(lambda kind, split=split: kind.split == split))  # type: ignore[misc]
-        for split in ("train", "validation", "test")
+    splits = index.column(lambda kind: SPLITS.index(kind.split), np.int8)
+    counts: dict[str, int] = {
+        name: index.conversations(rows & (splits == at)) for at, name in enumerate(SPLITS)
     }
     if min(counts.values()) and counts["test"] >= fewest_tested:
         return None
@@ -181,7 +185,7 @@ class Intake:
             return None
         tested = total((each for each in scores if pool.index.find(each.key).split == "test"), k)
         reason = f"The head has {now.length:.2f} on the new traffic, and promised {promise.length:.2f}."
-        return Stop("nothing to gain", f"{reason} --force trains it anyway.", {"before": tested.length})
+        return Stop("nothing to gain", f"{reason} --force trains it anyway.", tested.length)
 
     def check_room(self) -> None:
         wanted = self.arrivals.among(self._whole, status.unstored(self.pool, self._whole))
