@@ -203,13 +203,15 @@ def check_settings(run: Run) -> None:
     check_stored(run)
     now, recorded, source = fingerprints(run), run.state.stages, run.source
     if run.training_began:
-        # A `train` key that the run's release lacked must stay unset.
+        # A `train` key or a mapped field that the run's release lacked must stay unset.
         lacked = dict.fromkeys(key for key in now["training"] if key.startswith("train."))
         unset = UNSET_IN_VERSION_1 if run.start()["version"] == 1 else {}
         made_with, wanted = (
             {key: unset.get(key) if value is None else value for key, value in keys.items()}
             for keys in (lacked | recorded["training"], now["training"])
         )
+        if fields := made_with.get("traffic.fields"):
+            made_with["traffic.fields"] = dict.fromkeys(wanted["traffic.fields"] or ()) | fields
         if str(made_with.get("traffic.keep_replies")).lower() in ("false", "no", "off"):
             made_with["traffic.keep_replies"] = False  # As text it was a glob, which matched no model.
         _check(run, made_with, wanted, f"{_reuse(run)} replies and states.")
