@@ -12,6 +12,7 @@ from eagle_train.files import remove
 from eagle_train.progress import log
 from eagle_train.recipe.model import Recipe, StoreSettings
 from eagle_train.recipe.options import CHOOSING
+from eagle_train.recipe.traffic import FieldMap
 from eagle_train.records import Finding
 from eagle_train.run.folder import READING, StoredRun
 from eagle_train.run.index import Index
@@ -210,8 +211,8 @@ def check_settings(run: Run) -> None:
             {key: unset.get(key) if value is None else value for key, value in keys.items()}
             for keys in (lacked | recorded["training"], now["training"])
         )
-        if fields := made_with.get("traffic.fields"):
-            made_with["traffic.fields"] = dict.fromkeys(wanted["traffic.fields"] or ()) | fields
+        if isinstance(fields := made_with.get("traffic.fields"), dict):
+            made_with["traffic.fields"] = FieldMap().model_dump() | fields
         if str(made_with.get("traffic.keep_replies")).lower() in ("false", "no", "off"):
             made_with["traffic.keep_replies"] = False  # As text it was a glob, which matched no model.
         _check(run, made_with, wanted, f"{_reuse(run)} replies and states.")
