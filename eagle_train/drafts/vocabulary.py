@@ -67,13 +67,11 @@ def grown_output_layer(
 ) -> Tensor:
     """Output rows for the ascending `ids`. Old tokens keep theirs.
 
-    Unless the head's rows are the target's, its states have their own scale and basis. The affine map
+    A head's states have their own scale and basis, so the target's rows cannot be copied in. The affine map
     that best turns the target's rows into the head's is fitted on the old tokens, and applied to the new.
     At `confidence` 0, a new token gets the old tokens' mean logit and is never drafted.
     """
     known, ours = target.output_rows(old_ids), old.float()
-    if confidence == 1 and known.shape == ours.shape and torch.allclose(known, ours, rtol=0.01, atol=1e-6):
-        return _with_old_rows(target.output_rows(ids).to(old.dtype), ids, old, old_ids)
     centre = known.mean(0)
     known = known - centre
     gram = (known.T @ known).double()
@@ -81,6 +79,14 @@ def grown_output_layer(
     basis = torch.linalg.solve(gram, (known.T @ (ours - ours.mean(0))).double()).float()
     rows = (ours.mean(0) + confidence * (target.output_rows(ids) - centre) @ basis).to(old.dtype)
     return _with_old_rows(rows, ids, old, old_ids)
+
+
+def frozen_output_layer(old: Tensor, old_ids: Tensor, ids: Tensor, target: TargetTensors) -> Tensor:
+    """For one that training will not correct. If its rows are the target's, so are the new ones."""
+    known = target.output_rows(old_ids)
+    if known.shape == old.shape and torch.allclose(known, old.float(), rtol=0.01, atol=1e-6):
+        return _with_old_rows(target.output_rows(ids).to(old.dtype), ids, old, old_ids)
+    return grown_output_layer(old, old_ids, ids, target, 1.0)
 
 
 def grown_rows(old: Tensor, old_ids: Tensor, ids: Tensor) -> Tensor:

@@ -71,8 +71,9 @@ def _grown(
         name: vocabulary.grown_rows(old.weights[name], old.draft_ids, ids)
         for name in kind_of(config.spec).token_rows(config.spec)
     }
-    for confidence in (1.0, 0.75, 0.5, 0.0) if trains_output else (1.0,):
-        rows = grown_output_layer(old.weights[OUTPUT], old.draft_ids, ids, run.tensors, confidence)
+    given = old.weights[OUTPUT], old.draft_ids, ids, run.tensors
+    timid = (grown_output_layer(*given, confidence) for confidence in (1.0, 0.75, 0.5, 0.0))
+    for rows in timid if trains_output else [vocabulary.frozen_output_layer(*given)]:
         grown = replace(old, config=config, weights=old.weights | others | {OUTPUT: rows}, draft_ids=ids)
         if (after := acceptance_length(run, grown, "validation")) >= (1 - GROWTH_MAY_COST) * before:
             break

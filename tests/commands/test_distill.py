@@ -259,7 +259,7 @@ def test_a_run_that_cannot_fit_is_refused_at_the_start(target, traffic, tmp_path
 
 
 def test_a_later_run_format_is_refused(copy, tmp_path):
-    (copy / "run.json").write_text(json.dumps({"version": 3}))
+    (copy / "run.json").write_text(json.dumps({"version": 4}))
     assert "Upgrade eagle-train" in refused("distill", "--from", copy, "--out", tmp_path / "out")
 
 

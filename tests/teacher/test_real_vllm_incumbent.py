@@ -153,10 +153,12 @@ def test_a_busy_server_is_not_guessed_at_nor_saved(servers, monkeypatch, tmp_pat
         assert codes(result, "error") == ["server_busy"] and not (tmp_path / "busy.json").exists()
 
 
-def test_the_fine_tuned_layer_is_deployed_over_the_shipped_one_and_back(servers):
-    settings = {"deploy.interval": 0, "deploy.prompt": "1/2 late order\n3/4 lost card", "deploy.may_lose": 1}
-    for head in servers.head, "mtp":
-        given = {"target": servers.options["target"], "server": servers.shipped}
-        assert eagle_train.deploy(head, settings=settings, **given)["servers"][0]["status"] == "deployed"
-        result = evaluate(servers, head, servers.shipped, concurrency=(), limit=4)
-        assert result["server"]["rounds"] == result["rounds"]
+def test_the_fine_tuned_layer_is_deployed_over_the_shipped_one_which_then_cannot_return(servers):
+    """The shipped layer is random, so it loads and is never right. This changes a server, so it is last."""
+    settings = {"deploy.interval": 0, "deploy.prompt": "1/2 late order\n3/4 lost card"}
+    given = {"target": servers.options["target"], "server": servers.shipped, "settings": settings}
+    (tuned,), (shipped,) = (eagle_train.deploy(head, **given)["servers"] for head in (servers.head, "mtp"))
+    assert (tuned["status"], shipped["status"]) == ("deployed", "rolled back")
+    assert shipped["after"] == tuned["before"] != tuned["after"] == shipped["before"]
+    result = evaluate(servers, servers.head, servers.shipped, concurrency=(), limit=4)
+    assert result["server"]["rounds"] == result["rounds"]

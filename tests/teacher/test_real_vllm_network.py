@@ -35,7 +35,7 @@ def site(target, traffic, tmp_path_factory):
     """The command that `plan` prints, running on a machine that has its own copy of the target."""
     apart.require_namespaces()
     theirs, ours, port = tmp_path_factory.mktemp("server"), tmp_path_factory.mktemp("trainer"), free_port()
-    patches = shutil.copytree(vllm.SETTINGS["server.env"]["PYTHONPATH"], theirs / "patches")
+    patches = shutil.copytree(vllm.PATCHES, theirs / "patches")
     settings = vllm.SETTINGS | {
         "server.states_port": port,
         "server.in_flight_gb": WAITING_BYTES / 1e9,
