@@ -10,6 +10,7 @@ from eagle_train.assess.diagnosis.metrics import SECONDS_TO_WATCH, Course, read_
 from eagle_train.assess.diagnosis.signatures import LASTING_ROUNDS, judge
 from eagle_train.errors import InputError
 from eagle_train.progress import waiting
+from eagle_train.recipe.moments import DAY
 from eagle_train.recipe.options import Location, Locations, Options, listed
 from eagle_train.records import Finding
 from eagle_train.run.folder import StoredRun
@@ -69,7 +70,7 @@ def diagnose(
         raise InputError(
             "There is nothing to diagnose", "Give a HEAD with --target and --traffic, or --metrics."
         )
-    if interval is not None and not 0 < interval <= 86400:
+    if interval is not None and not 0 < interval <= DAY:
         raise InputError(f"--interval cannot be {interval}", "Give seconds, up to a day's.")
     result: dict[str, Any] = {}
     findings: list[Finding] = []

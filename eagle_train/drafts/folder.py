@@ -19,7 +19,7 @@ from eagle_train.progress import log
 from eagle_train.recipe.vllm import RECENT, Vllm
 from eagle_train.records import Finding
 from eagle_train.target.repository import Repository
-from eagle_train.target.tensors import TargetTensors
+from eagle_train.target.tensors import TargetTensors, is_copy
 from eagle_train.target.weights import Weights
 
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
@@ -61,7 +61,7 @@ class StoredHead:
     def borrowing(self, target: TargetTensors) -> "StoredHead":
         """With the target's output layer in place of a copy of it, if the engines can borrow that."""
         spec = self.config.spec
-        if kind_of(spec).output(spec) is Output.OWN or not _is_copy(self.weights[OUTPUT], target.lm_head):
+        if kind_of(spec).output(spec) is Output.OWN or not is_copy(self.weights[OUTPUT], target.lm_head):
             return self
         return replace(self, weights=self.weights | {OUTPUT: target.lm_head}, borrows_output=True)
 
@@ -103,17 +103,6 @@ class StoredHead:
             for file, name in kind.side_files.items():
                 if name in weights:
                     kind.write_side_file(spec, weights[name], partial / file)
-
-
-def _is_copy(ours: Tensor, theirs: Tensor) -> bool:
-    """Up to the rounding of a 16-bit type."""
-    return ours is theirs or (
-        ours.shape == theirs.shape
-        and all(
-            torch.allclose(rows.float(), others.float(), rtol=0.01, atol=1e-6)
-            for rows, others in zip(ours.split(4096), theirs.split(4096), strict=True)
-        )
-    )
 
 
 def _draft_ids(offsets: Tensor | None, kept: Tensor | None, spec: HeadSpec, where: str) -> Tensor:
@@ -163,7 +152,7 @@ def _own_embedding(
         return embedding
     if embedding is None or target is None:
         return embedding
-    if _is_copy(embedding, target.embedding):
+    if is_copy(embedding, target.embedding):
         return None
     log.warning(
         "%s holds an embedding that is not the target's. vLLM and eagle-train use it; SGLang does not.", where

@@ -10,7 +10,7 @@ from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.interface import Output
 from eagle_train.drafts.kinds import kind_of
 from eagle_train.recipe.model import HeadSettings
-from eagle_train.target.tensors import TargetTensors
+from eagle_train.target.tensors import TargetTensors, is_copy
 
 STEP = 1024
 LARGEST_AUTOMATIC = 32768
@@ -83,8 +83,7 @@ def grown_output_layer(
 
 def frozen_output_layer(old: Tensor, old_ids: Tensor, ids: Tensor, target: TargetTensors) -> Tensor:
     """For one that training will not correct. If its rows are the target's, so are the new ones."""
-    known = target.output_rows(old_ids)
-    if known.shape == old.shape and torch.allclose(known, old.float(), rtol=0.01, atol=1e-6):
+    if is_copy(target.output_rows(old_ids), old):
         return _with_old_rows(target.output_rows(ids).to(old.dtype), ids, old, old_ids)
     return grown_output_layer(old, old_ids, ids, target, 1.0)
 

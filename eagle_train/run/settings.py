@@ -116,7 +116,7 @@ def refresh_settings(recipe: Location | None, options: Options, run: StoredRun, 
     if recipe is not None:
         # A built-in recipe names a target, which must not undo a move to another.
         base = resolve(recipe, {}).model_dump(mode="json") | {"target": base["target"]}
-    if recipe is None:
+    else:
         limit = base["traffic"].get("limit")
         base["traffic"] = base["traffic"] | {
             "since": None,

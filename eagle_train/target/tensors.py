@@ -161,3 +161,14 @@ def read_tensors(spec: TargetSpec, repository: Repository | None = None) -> Targ
     tied = spec.tied if len(spec.ties) == 1 else not find(output_stems)
     lm_head = embedding if tied else read(output_stems, spec.vocab_size, spec.hidden_size)
     return TargetTensors(spec, embedding, norm, lm_head)
+
+
+def is_copy(ours: Tensor, theirs: Tensor) -> bool:
+    """Up to the rounding of a 16-bit type."""
+    return ours is theirs or (
+        ours.shape == theirs.shape
+        and all(
+            torch.allclose(rows.float(), others.float(), rtol=0.01, atol=1e-6)
+            for rows, others in zip(ours.split(4096), theirs.split(4096), strict=True)
+        )
+    )

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
+from eagle_train.recipe.moments import DAY
 from eagle_train.traffic.entry import JsonObject, Place
 from eagle_train.traffic.values import field_name
 
@@ -21,7 +22,6 @@ _STAMP = re.compile(
     r"""[^{'"]{0,100}?(?<![\d-])(?P<year>\d{4}[-/])?(?P<day>\d\d[-/]\d\d)[T ]"""
     r"(?P<clock>\d\d:\d\d:\d\d)(?:[.,]\d+)?(?P<zone>Z|[+-]\d\d:?\d\d)?"
 )
-_A_DAY = 86400
 
 
 def seconds(value: Any) -> int:
@@ -79,4 +79,4 @@ def dated_line(place: Place, line: str, written: float) -> Place:
     if match["year"]:
         return place._replace(time=seconds(match["year"] + rest))
     times = (seconds(f"{each}-{rest}") for each in (year + 1, year, year - 1))
-    return place._replace(time=next((time for time in times if 0 < time <= written + _A_DAY), 0))
+    return place._replace(time=next((time for time in times if 0 < time <= written + DAY), 0))

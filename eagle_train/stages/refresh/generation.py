@@ -47,9 +47,9 @@ def _opened(pool: Run, ledger: Ledger) -> Run:
         "head.init": ledger.current,
         "refresh.draft_vocab_size": pool.recipe.refresh.draft_vocab_size,
     }
-    if begun.training_began and begun.state.stages["training"] != wanted["training"]:
-        log.warning("%s was begun with other settings, so its training starts again.", folder)
-    if not begun.training_began or begun.state.stages["training"] != wanted["training"]:
+    if not (begun.training_began and begun.state.stages["training"] == wanted["training"]):
+        if begun.training_began:
+            log.warning("%s was begun with other settings, so its training starts again.", folder)
         remove(folder)
         folder.mkdir()
         begun = StoredRun(folder)
