@@ -56,6 +56,8 @@ def _data(result: Result) -> dict[str, Any]:
     return {
         "Requests": ", ".join(f"{count:,} {split}" for split, count in data["requests"].items()),
         "Replies": f"{data['replies']:,}, of {data['reply_tokens']:,} tokens; {data['replies_cut']:,} cut by a limit",
+        "Branches": (data.get("branches") and f"{data['branches']:,}, of {data['branch_tokens']:,} tokens")
+        or None,
         **_agreement(data.get("prompt_check")),
         **_unconstrained(data),
         "Skipped rows": counts((result.get("traffic") or {}).get("skipped", {})),
@@ -228,6 +230,8 @@ def plan(result: Result) -> str:
             f"{estimates['distinct_prompt_tokens']:,} tokens with shared prefixes counted once; "
             f"{estimates['longest_prompt']:,} in the longest"
         )
+        if tokens := estimates["branch_tokens"]:
+            rows["Branches"] = f"{tokens:,} more tokens from the target, at most. train.branches caps them"
         rows["Steps"] = f"{estimates['steps']:,}"
     return sections(
         table(rows | _agreement(result["prompt_check"])),

@@ -19,6 +19,7 @@ from eagle_train.run.settings import settings_of
 from eagle_train.run.status import Stage, finished
 from eagle_train.sizing.capacity import check_compute, streams_from_a_launched_server
 from eagle_train.stages.begin import begin
+from eagle_train.stages.branch import make_data_with_branches
 from eagle_train.stages.data import data_summary, make_data
 from eagle_train.stages.export import training_summary
 from eagle_train.stages.fit import trained
@@ -80,7 +81,10 @@ def _later_stages(
         if training and streams_from_a_launched_server(run.recipe):
             server = managed_server(run.recipe, run.target, run.all_layers, folder)
             run.use_server(stack.enter_context(server))
-        make_data(run, requests, states=last != "regenerate")
+        if last == "regenerate":
+            make_data(run, requests, states=False)
+        else:
+            make_data_with_branches(run, requests)
     if not training:
         return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
 

@@ -74,4 +74,7 @@ def forget(run: Location, conversations: str | Sequence[str]) -> dict[str, Any]:
             "The head that was made with them is now in %s. Delete it, and run distill again for a new one.",
             earlier,
         )
-    return {"conversations": len({*chosen.values(), *ever_had - known}), "requests": len(erased)}
+    return {
+        "conversations": len({*chosen.values(), *ever_had - known}),
+        "requests": len(index.only(rows).own),
+    }

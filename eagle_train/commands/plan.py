@@ -129,8 +129,10 @@ def plan(
     further = further_layers(incumbent, spec)
     obstacle = extraction_obstacle(settings, target, further)
     token_bytes, all_bytes = estimate.incumbent_bytes(settings, workload, replace(spec, aux_layers=further))
+    branch_tokens = estimate.branch_tokens(settings, spec, workload) if workload else 0
     disk = (
         all_bytes
+        + branch_tokens * estimate.reply_token_bytes(settings, spec) * (settings.store.max_gb is None)
         + estimate.weights_bytes(settings, spec, target)
         + (estimate.data_bytes(settings, workload, spec) if workload else 0)
     )
@@ -149,6 +151,7 @@ def plan(
     if workload:
         counts = "requests", "prompt_tokens", "distinct_prompt_tokens", "longest_prompt", "reply_tokens"
         estimates |= {key: getattr(workload, key) for key in counts}
+        estimates["branch_tokens"] = branch_tokens
         estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
         engine_findings(spec, target, vllm=vllm)

@@ -144,6 +144,8 @@ class TrainSettings(Section):
 
     epochs: int | None = Field(None, ge=0)
     """Passes over the training split (`--epochs`). By default 3, and up to 10 on scarce traffic."""
+    branches: float | None = Field(None, ge=0, le=100)
+    """The most tokens of [branches](training.md#branches) for each reply token. By default up to 3 on scarce traffic."""
     unroll: int = Field(3, ge=1, le=15)
     """Draft steps that an EAGLE-3 head or an MTP layer trains from each position."""
     anchors: float | None = Field(None, gt=0, le=1)

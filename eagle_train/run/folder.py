@@ -35,7 +35,7 @@ MOVING_IN = "new-target-ready"
 RUN_VERSION, REFRESHED_RUN_VERSION = 2, 3
 """The second is only so that a release without `refresh` leaves such a run alone."""
 REPORT_VERSION = 1
-INDEX_VERSION = START_VERSION = 3
+INDEX_VERSION, START_VERSION = 4, 3
 READING = 2
 """Goes up when a release finds other requests in the same logs."""
 

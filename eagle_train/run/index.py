@@ -43,6 +43,8 @@ class IndexedRequest:
     """When it was logged, in days since 1970, or 0."""
     intake: int = field(default=0, compare=False)
     """The number of the refresh that took it in, or 0."""
+    branch: bool = field(default=False, compare=False)
+    """It is not of the traffic, but goes on from within the reply to a request that is: its parent."""
 
     @classmethod
     def of(cls, request: Request, recipe: Recipe, target: TargetSpec, replay: bool = False) -> Self:
@@ -62,6 +64,7 @@ class Kind(NamedTuple):
     temperature: float | None
     day: int = 0
     intake: int = 0
+    branch: bool = False
 
 
 _kind_of = attrgetter(*Kind._fields)
@@ -75,6 +78,21 @@ def reading(path: Path) -> Iterator[None]:
     except (OSError, BadZipFile, ValueError, KeyError, EOFError) as error:
         cause = f"Cannot read {path}: {first_line(error)}"
         raise InputError(cause, "Restore the file, or use another folder.") from error
+
+
+def branch_key(parent: str, position: int) -> str:
+    """Of the branch whose first other token is at this position of the reply. It ends as its parent's does."""
+    return f"{int(parent[:8], 16) ^ (position + 1):08x}{parent[8:]}"
+
+
+def branch_position(key: str, parent: str) -> int:
+    return (int(key[:8], 16) ^ int(parent[:8], 16)) - 1
+
+
+def _stems(keys: Keys) -> Keys:
+    """What a request's key and its branches' have in common."""
+    words = np.ascontiguousarray(keys).view(np.uint32).reshape(-1, 4)
+    return words[:, [1, 2, 3, 3]].copy().view(KEY)[:, 0]
 
 
 def _as_array(value: Any) -> NDArray[np.uint8]:
@@ -154,6 +172,40 @@ class Index:
             [*map([*self.kinds, *other.kinds].__getitem__, used)],
             cache([*self.names(), *other.names()].copy),
         )
+
+    @cached_property
+    def is_branch(self) -> Mask:
+        return self.column(lambda kind: kind.branch)
+
+    @property
+    def branches(self) -> Keys:
+        return self.keys[self.is_branch]
+
+    @cached_property
+    def _without_branches(self) -> "Index":
+        return self.only(~self.is_branch)
+
+    @property
+    def own(self) -> "Index":
+        """The requests of the traffic itself."""
+        return self._without_branches if self.is_branch.any() else self
+
+    def parents(self, branches: Keys) -> NDArray[np.int32]:
+        """Their rows in `own`, or -1."""
+        return positions(_stems(branches), _stems(self.own.keys))
+
+    def with_branches(self, branches: Keys) -> "Index":
+        """`own`, and those of these whose parents it has. Each follows its parent, in the same conversation."""
+        own = self.own
+        if not len(branches):
+            return own
+        kept = (parents := self.parents(branches)) >= 0
+        rows = np.concatenate([np.arange(len(own)), parents[kept]])
+        used, kind = np.unique(2 * own.kind[rows] + (np.arange(len(rows)) >= len(own)), return_inverse=True)
+        kinds = [own.kinds[at // 2]._replace(branch=bool(at % 2)) for at in used]
+        keys = np.concatenate([own.keys, branches[kept]])
+        whole = Index(keys, own.conversation[rows], kind.astype(np.int32), kinds, own.names)
+        return whole.only(rows.argsort(kind="stable"))
 
     def conversations(self, rows: Mask | slice = slice(None)) -> int:
         return len(np.unique(self.conversation[rows]))

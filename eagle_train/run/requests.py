@@ -19,6 +19,8 @@ from eagle_train.traffic.stamp import stamp_of
 class Requests(ExitStack):
     """The traffic and then the replay, without forgotten conversations, and each request once."""
 
+    are_branches = False
+
     def __init__(self, run: Run, traffic: Locations, replay: Locations) -> None:
         super().__init__()
         self.run, self.paths = run, [part for part in (listed(traffic), listed(replay)) if part]
@@ -56,7 +58,7 @@ class Requests(ExitStack):
 
     @property
     def count(self) -> int:
-        return len(self.run.index)
+        return len(self.run.index.own)
 
     def _tagged(self) -> Iterator[tuple[Request, bool]]:
         seen = set(self.run.forgotten)
@@ -78,10 +80,10 @@ class Requests(ExitStack):
     def index(self) -> Index:
         run = self.run
         if run.source and not self.paths:
-            index = run.source.index.changed(lambda kind: kind._replace(intake=0))
+            index = run.source.index.own.changed(lambda kind: kind._replace(intake=0))
             return index.only(~index.having(run.forgotten_keys))
         if self._unchanged:
-            return run.index
+            return run.index.own
         return Index.of(self.indexed())
 
     def indexed(self) -> Iterator[IndexedRequest]:

@@ -10,22 +10,33 @@ from torch import Tensor
 from eagle_train.recipe.model import TrainSettings
 from eagle_train.records import Split
 from eagle_train.run.folder import StoredRun
+from eagle_train.store.keys import Mask
 from eagle_train.training.examples import Example, Examples
 from eagle_train.training.schedule import epoch_tokens
+
+CHEAP_PROMPT = 512
 
 
 def _rows(run: StoredRun, split: Split, replay: bool) -> NDArray[np.intp]:
     """A reply of one token has nothing to draft."""
     chosen = run.index.column(lambda kind: (kind.split, kind.replay) == (split, replay))
-    return np.flatnonzero(chosen & run.usable() & (run.holdings.reply_tokens > 1))
+    rows = np.flatnonzero(chosen & run.usable() & (run.holdings.reply_tokens > 1))
+    return rows[_alone(run, rows).argsort(kind="stable")]
+
+
+def _alone(run: StoredRun, rows: NDArray[np.intp]) -> Mask:
+    """Beside its parent, a branch shares the history. Where that is cheap, it is shuffled apart, to vary the steps."""
+    return run.index.is_branch[rows] & (run.holdings.prompt_tokens[rows] <= CHEAP_PROMPT)
 
 
 def _examples(run: StoredRun, rows: NDArray[np.intp]) -> Examples:
     index, held = run.index, run.holdings
     weight = index.column(lambda kind: kind.weight, np.float64)[rows]
+    unused = index.conversation.max(initial=0) + 1 + rows
+    conversation = np.where(_alone(run, rows), unused, index.conversation[rows]).astype(np.int32)
     return Examples(
         index.keys[rows],
-        index.conversation[rows],
+        conversation,
         held.prompt_tokens[rows],
         held.reply_tokens[rows] - 1,
         weight,
@@ -44,8 +55,8 @@ def training_examples(run: StoredRun, settings: TrainSettings) -> Examples:
     """Replay is thinned to its ratio, with another sample of it in each epoch."""
     own = _rows(run, "train", False)
     both = _examples(run, np.concatenate([own, _rows(run, "train", True)]))
-    own_tokens, replay_tokens = epoch_tokens(both[: len(own)]), epoch_tokens(both[len(own) :])
-    both.weight[len(own) :] *= min(1.0, settings.replay_ratio * own_tokens / max(replay_tokens, 1))
+    new_tokens, replay_tokens = epoch_tokens(both[: len(own)]), epoch_tokens(both[len(own) :])
+    both.weight[len(own) :] *= min(1.0, settings.replay_ratio * new_tokens / max(replay_tokens, 1))
     return both
 
 
@@ -56,3 +67,9 @@ def token_counts(run: StoredRun, members: Iterable[Example]) -> Tensor:
         reply = run.tokens(example.key, example.prompt_tokens + 1)
         counts.index_add_(0, reply, torch.ones_like(reply))
     return counts
+
+
+def own_tokens(run: StoredRun) -> float:
+    """Those of an epoch that are neither replay nor of branches."""
+    rows = _rows(run, "train", False)
+    return epoch_tokens(_examples(run, rows[~run.index.is_branch[rows]]))

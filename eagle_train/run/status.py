@@ -52,30 +52,38 @@ def met_damage(run: StoredRun) -> bool:
 
 
 def index_for(run: Run, traffic: Index) -> Index:
-    """The requests that the run will have."""
-    if not run.training_began or traffic is run.index:
+    """The requests that the run will have. Its branches stay until their traffic or their number changes."""
+    own, asked = _own_index(run, traffic), run.state.recipe.get("train", {}).get("branches")
+    if not (run.index.is_branch.any() and asked == run.recipe.train.branches and own == run.index.own):
+        return own
+    return run.index if own is run.index.own else own.with_branches(run.index.branches)
+
+
+def _own_index(run: Run, traffic: Index) -> Index:
+    had = run.index.own
+    if not run.training_began or traffic is had:
         return traffic
-    places = positions(run.index.keys, traffic.keys)
-    lacking = run.index.count(lambda kind: kind.source, places < 0).keys()
+    places = positions(had.keys, traffic.keys)
+    lacking = had.count(lambda kind: kind.source, places < 0).keys()
     if lacking and run.state.reading < READING and lacking <= traffic.count(lambda kind: kind.source).keys():
         log.warning(
             "An earlier release read some of this traffic differently, and the run keeps the requests that it has. "
             "To train on the traffic as it is read now, use a new --out with --from %s.",
             run.folder,
         )
-        return run.index
+        return had
     if lacking:
         raise InputError(
             f"{run.folder} was trained on requests that this traffic lacks",
             f"Give the same traffic, or more. Or use a new --out, with --from {run.folder} to reuse what matches.",
         )
-    if len(traffic) != len(run.index) or traffic.only(places) != run.index:
+    if len(traffic) != len(had) or traffic.only(places) != had:
         if finished(run, Stage.FIT):
             return traffic
         log.warning(
             "The traffic has grown. Training first finishes without the new requests; run again to add them."
         )
-    return run.index.with_temperatures_of(traffic.only(places))
+    return had.with_temperatures_of(traffic.only(places))
 
 
 def must_train_again(run: Run, index: Index) -> bool:

@@ -9,7 +9,7 @@ from eagle_train.sizing import memory
 from eagle_train.sizing.workload import Workload
 from eagle_train.store.eight_bit import BLOCK
 from eagle_train.target.spec import TargetSpec
-from eagle_train.training.defaults import hyperparameters_for
+from eagle_train.training.defaults import branch_share, hyperparameters_for
 from eagle_train.training.sharing import CONTEXT_ROW_COST
 
 BYTES_AN_ID, BYTES_A_REQUEST = 6, 500
@@ -32,6 +32,16 @@ def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec, stored: int =
     return int(min(states, recipe.store.half_cap - stored)) + ids
 
 
+def reply_token_bytes(recipe: Recipe, spec: HeadSpec) -> int:
+    return aux_bytes(recipe, spec) + 2 * spec.target_hidden_size + 12 + BYTES_AN_ID
+
+
+def branch_tokens(recipe: Recipe, spec: HeadSpec, workload: Workload) -> int:
+    """At most. Their prompts are stored already."""
+    share = 0 if recipe.traffic.keep_replies is True else branch_share(recipe, spec, workload.epoch_tokens)
+    return round(share * int((workload.examples.supervised + 1).sum()))
+
+
 def incumbent_bytes(recipe: Recipe, workload: Workload | None, further: HeadSpec) -> tuple[int, int]:
     """For a token of the test split, and for all of it. `further` has the layers that only the incumbent reads."""
     if not further.aux_layers or recipe.store.max_gb is not None:
@@ -51,10 +61,11 @@ def weights_bytes(recipe: Recipe, spec: HeadSpec, target: TargetSpec) -> int:
 
 def steps(recipe: Recipe, spec: HeadSpec, workload: Workload) -> tuple[int, int]:
     """The run's steps, and the supervised tokens in each."""
-    hyper = hyperparameters_for(recipe, spec, workload.epoch_tokens)
+    tokens = workload.epoch_tokens + branch_tokens(recipe, spec, workload)
+    hyper = hyperparameters_for(recipe, spec, tokens, growth=max(tokens / max(workload.epoch_tokens, 1), 1))
     # A step is filled until it passes its size, so by half a reply more.
     size = hyper.batch_tokens + workload.reply_tokens // max(2 * workload.requests, 1)
-    return math.ceil(hyper.epochs * workload.epoch_tokens / size), size
+    return math.ceil(hyper.epochs * tokens / size), size
 
 
 def memory_bytes(recipe: Recipe, spec: HeadSpec, workload: Workload | None, ranks: int, on_gpu: bool) -> int:

@@ -1,5 +1,7 @@
 """Settle which requests the run has, say or refuse what is known by then, and bring in work to reuse."""
 
+import numpy as np
+
 from eagle_train.drafts.config import locate, read_head_config
 from eagle_train.drafts.folder import read_head
 from eagle_train.drafts.kinds import SHIPPED, kind_of
@@ -27,14 +29,14 @@ def begin(run: Run, requests: Requests, *, states: bool, training: bool) -> None
     further = further_layers(run.incumbent, run.spec)
     index = status.index_for(run, traffic := requests.index())
     if index != run.index or not status.finished(run, Stage.FIT):
-        wanted = status.unstored(run, index)
-        _brief(run, index, asks=bool(wanted.any()), training=training)
-        refuse_what_cannot_fit(run, index, requests.among(index, wanted), states=states, training=training)
-    stamped = requests.stamp and index == traffic
+        wanted = status.unstored(run, own := index.own)
+        _brief(run, own, asks=bool(wanted.any()), training=training)
+        refuse_what_cannot_fit(run, own, requests.among(own, wanted), states=states, training=training)
+    stamped = requests.stamp and index.own == traffic
     run.traffic = {"stamp": requests.stamp, "summary": requests.summary} if stamped else None
     _record(run, index)
     if run.source:
-        _borrow(run, run.source)
+        borrow(run, run.source)
     incumbent.begin_store(run, further)
 
 
@@ -43,7 +45,7 @@ def _brief(run: Run, index: Index, *, asks: bool, training: bool) -> None:
     recipe, target, vllm, spec = run.recipe, run.target, run.vllm, run.spec
     if asks:
         check_extraction(recipe, target, spec.aux_layers)
-    if run.training_began and index == run.index:
+    if run.training_began and index == run.index.own:
         spec = read_head_config(run.folder / "start", target).spec
     elif training:
         refuse_what_needs_a_later_vllm(spec, target, vllm)
@@ -90,7 +92,8 @@ def _record(run: Run, index: Index) -> None:
     run.mend_tokens()
 
 
-def _borrow(run: Run, source: StoredRun) -> None:
+def borrow(run: Run, source: StoredRun) -> None:
+    """Whatever the source has for the requests of the index."""
     run.state.prompt_check = run.state.prompt_check or source.state.prompt_check
     run.journal.borrow(source.journal, run.index.keys)
     for key in source.skipped:
@@ -107,6 +110,8 @@ def _borrow(run: Run, source: StoredRun) -> None:
         run.store.borrow(source.store, status.held_out_first(run))
         if run.state.capture is None:
             run.state.capture, run.state.unchecked = source.state.capture, source.state.unchecked
-    if run.forgotten and run.store.has(run.forgotten_keys).any():
-        run.store.remove(run.forgotten_keys)
+    if run.forgotten:
+        gone = source.index.only(source.index.having(run.forgotten_keys)).with_branches(source.index.branches)
+        if run.store.has(keys := np.concatenate([run.forgotten_keys, gone.keys])).any():
+            run.store.remove(keys)
     run.save()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import chain, islice, takewhile
 from typing import Any
@@ -24,6 +24,7 @@ from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.teacher.choose import open_teacher
 from eagle_train.teacher.faults import watch_faults
 from eagle_train.teacher.interface import Needs, Teacher
+from eagle_train.teacher.served.managed import managed_server
 
 PREFLIGHT_REQUESTS = 32
 
@@ -35,7 +36,7 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
     for key in as_text(run.index.keys[run.holdings.captured & ~run.holdings.answered]):
         run.journal.add(run.store.sample(key))
     run.store.mend(run.index.keys[status.capturable(run)])
-    unanswered, skips = status.unanswered(run), []
+    unanswered, skips = status.unanswered(run) & (run.index.is_branch == requests.are_branches), []
     if not requests.has_prompts:
         if unasked := int((unanswered & ~run.skipping()).sum()):
             cause = f"The run in --from has no reply yet to {unasked:,} requests"
@@ -44,7 +45,7 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
     if unanswered.any() or (states and len(run.store.lost()) + len(status.uncaptured(run))):
         skips = _ask(run, requests, unanswered, states)
         release_memory()
-        if unconstrained := data_summary(run)["unconstrained"]:
+        if not requests.are_branches and (unconstrained := data_summary(run)["unconstrained"]):
             log.warning(
                 "%d replies were made without their request's tool_choice, response_format or the like. "
                 "Those need a --server, with a tool parser for tool_choice.",
@@ -55,6 +56,18 @@ def make_data(run: Run, requests: Requests, *, states: bool) -> None:
     if len(run.incumbent_store):
         run.incumbent_store.sync()
     _record_skips(run, skips, states)
+
+
+@contextmanager
+def one_server(run: Run, layers: tuple[int, ...]) -> Iterator[None]:
+    """Where the recipe launches vLLM, all the work within shares one start."""
+    recipe = run.recipe
+    with ExitStack() as stack:
+        if recipe.server.launch and not recipe.server.urls:
+            url = stack.enter_context(managed_server(recipe, run.target, layers, run.folder))
+            run.recipe = recipe.changed(server={"urls": [url]})
+            stack.callback(setattr, run, "recipe", recipe)
+        yield
 
 
 def _open_teacher(run: Run, needs: Needs, stack: ExitStack) -> tuple[Teacher, tuple[int, ...]]:
@@ -79,7 +92,7 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
     needs: Needs = "replies" if not states else "both" if count else "states"
     with ExitStack() as stack:
         teacher, layers = _open_teacher(run, needs, stack)
-        if count:
+        if count and not requests.are_branches:
             teacher.check_context(islice(requests, 0, None, -(-requests.count // PREFLIGHT_REQUESTS) or 1))
             _check_prompts(run, requests, teacher)
         run.state.capture, run.state.unchecked = teacher.mode, teacher.unchecked
@@ -88,7 +101,8 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
         held_out = run.index.column(lambda kind: kind.split != "train" and run.streams)
         parts = (part for part in (unanswered & held_out, unanswered & ~held_out) if part.any())
         answers = (answer for part in parts for answer in teacher.generate(requests.among(run.index, part)))
-        skips = _keep(run, answers, layers, "Regenerating", count, Sample) if count else []
+        label = "Branching" if requests.are_branches else "Regenerating"
+        skips = _keep(run, answers, layers, label, count, Sample) if count else []
         if states:
             lost, keys = run.store.lost(), status.uncaptured(run)
             keys = keys[positions(keys, as_keys(skip.key for skip in skips)) < 0]
@@ -129,7 +143,8 @@ def _keep(
         return None if key in run.skipped else run.index.find(key).conversation
 
     skips, watched = [], watch_faults(results, awaited, blame)
-    with track(label, len(run.index), "requests", len(run.index) - count) as advance, closing(watched):
+    total = max(count, len(run.index.branches if label == "Branching" else run.index.own))
+    with track(label, total, "requests", total - count) as advance, closing(watched):
         for result in watched:
             if isinstance(result, Sample):
                 run.journal.add(result)
@@ -168,19 +183,22 @@ def _record_skips(run: Run, skips: list[Skip], states: bool) -> None:
 
 
 def data_summary(run: Run) -> dict[str, Any]:
-    held, skipped = run.holdings, as_text(run.index.keys[run.skipping()])
+    held, own = run.holdings, ~run.index.is_branch
+    answered, skipped = held.answered & own, as_text(run.index.keys[run.skipping() & own])
     return {
-        "requests": run.index.count(lambda kind: kind.split),
-        "replies": int(held.answered.sum()),
-        "prompt_tokens": int(held.prompt_tokens[held.answered].sum()),
-        "reply_tokens": int(held.reply_tokens[held.answered].sum()),
-        "replies_cut": int((held.flags & CUT > 0).sum()),
+        "requests": run.index.count(lambda kind: kind.split, own),
+        "replies": int(answered.sum()),
+        "prompt_tokens": int(held.prompt_tokens[answered].sum()),
+        "reply_tokens": int(held.reply_tokens[answered].sum()),
+        "branches": int((held.answered & ~own).sum()),
+        "branch_tokens": int(held.reply_tokens[held.answered & ~own].sum()),
+        "replies_cut": int((held.flags[own] & CUT > 0).sum()),
         "unconstrained": int((held.flags & UNCONSTRAINED > 0).sum()),
         "prompt_check": run.state.prompt_check,
         "skipped": dict(Counter(run.skipped[key]["reason"] for key in skipped)),
         "capture": run.state.capture,
         "unchecked": run.state.unchecked or None,
-        "captured": int(held.captured.sum()),
+        "captured": int(held.captured[own].sum()),
         "streamed": int((run.usable() & ~held.captured).sum()),
         "stored_bytes": run.store.size(),
     }

@@ -110,7 +110,8 @@ def report(run: Run, traffic: dict[str, Any] | None) -> dict[str, Any]:
     spec = read_head_config(head, target, run.vllm).spec
 
     def judge(result: dict[str, Any]) -> dict[str, Any]:
-        answered = run.index.count(lambda kind: kind.temperature, run.holdings.answered & ~run.skipping())
+        rows = run.holdings.answered & ~run.skipping() & ~run.index.is_branch
+        answered = run.index.count(lambda kind: kind.temperature, rows)
         own = [finding for finding in result["findings"] if finding["code"] in MEASURED]
         own += map(asdict, status.state_findings(run) + prompt_findings(run.state.prompt_check))
         result = result | {"findings": own, "sampling": mix(answered)}

@@ -134,7 +134,8 @@ def start(run: Run) -> None:
             cause = f"The {split} split has no reply of two tokens or more"
             raise InputError(cause, "Give more traffic, or raise --max-tokens.")
     init, members = run.recipe.head.init, splits.training_examples(run, run.recipe.train)
-    hyper = hyperparameters_for(run.recipe, run.spec, epoch_tokens(members), _parents_method(run))
+    growth = epoch_tokens(splits.examples(run, "train")) / splits.own_tokens(run)
+    hyper = hyperparameters_for(run.recipe, run.spec, epoch_tokens(members), _parents_method(run), growth)
     old: dict[str, Any] = {"old_head": None, "old_rounds": None}
     if init:
         head, old = _continued(run, init, splits.token_counts(run, splits.examples(run, "train")), hyper)

@@ -92,24 +92,25 @@ class TargetTensors:
         """Give up that copy of the output layer, until it is needed again."""
         vars(self).pop("_output", None)
 
-    def _summarised(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _summarised(self, final: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         output, scale = self._output, self.spec.logit_scale
         parts = [
-            summarise(unrounded(rows, output) * scale) for rows in final.to(output.device).split(ROWS_AT_ONCE)
+            summarise(unrounded(rows, output) * scale, count)
+            for rows in final.to(output.device).split(ROWS_AT_ONCE)
         ]
         ids, logprobs, log_norm = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
         return ids, logprobs, log_norm
 
-    def summarise(self, final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The one pass over the whole vocabulary: top ids [G, 1], their log-probabilities, log-normalisers [G]."""
+    def summarise(self, final: Tensor, count: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        """The one pass over the whole vocabulary: top ids [G, count], their log-probabilities, log-normalisers [G]."""
         try:
-            return self._summarised(final)
+            return self._summarised(final, count)
         except RuntimeError as error:
             if not gpu_is_full(error):
                 raise
         log.warning("The GPU has no room for the target's output layer, so the CPU computes its logits.")
         vars(self)["_output"] = self.lm_head.float()
-        return self._summarised(final)
+        return self._summarised(final, count)
 
     def save(self, path: Path) -> None:
         tensors = dict(zip(NAMES[0], (self.embedding, self.stored_norm, self.lm_head), strict=True))
@@ -118,9 +119,9 @@ class TargetTensors:
         save_file({f"{stem}.weight": value.contiguous() for stem, value in tensors.items()}, path)
 
 
-def summarise(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def summarise(logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     logits = logits.float()
-    top, ids = logits.max(-1, keepdim=True)
+    top, ids = logits.max(-1, keepdim=True) if count == 1 else logits.topk(count)
     log_norm = logits.logsumexp(-1)
     return ids, top - log_norm[:, None], log_norm
 

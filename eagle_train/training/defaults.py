@@ -14,6 +14,8 @@ from eagle_train.records import Hyperparameters
 FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
 TOKENS_A_WEIGHT = 0.2
 """Scarce traffic is repeated until training has seen this many tokens for each of the head's inner weights."""
+ENOUGH_A_WEIGHT, MOST_BRANCHES = 0.1, 3.0
+"""Branches top scarce traffic up to so many tokens for each of those weights, with at most so many for each of its own."""
 STEPS_AN_EPOCH, SHORT_RUN = 100, 400
 BATCH_TOKENS_RANGE = 512, 2**20
 LARGE_BATCH = 2**18
@@ -73,15 +75,29 @@ def unrecorded_hyperparameters(
     return _plain(settings, spec, min(_batch(epoch_tokens / STEPS_AN_EPOCH), LARGEST_BATCH_IN_VERSION_1))
 
 
+def _inner_weights(spec: HeadSpec) -> int:
+    return sum(weight.numel() for weight in meta_head(spec).inner().values())
+
+
+def branch_share(recipe: Recipe, spec: HeadSpec, own_tokens: float) -> float:
+    """The most tokens of branches for each of the traffic's. Whoever sets the epochs or a disk cap has a budget."""
+    if recipe.train.branches is not None:
+        return recipe.train.branches
+    if recipe.head.init or recipe.train.epochs is not None or recipe.store.max_gb is not None:
+        return 0.0
+    return max(0.0, min(MOST_BRANCHES, ENOUGH_A_WEIGHT * _inner_weights(spec) / max(own_tokens, 1) - 1))
+
+
 def _for_a_new_head(
-    settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *, streams: bool
+    settings: TrainSettings, spec: HeadSpec, epoch_tokens: float, *, streams: bool, growth: float = 1.0
 ) -> Hyperparameters:
     """For a new head. Where states are streamed, each epoch costs the target's time, so none is added."""
     epoch_tokens, epochs = max(epoch_tokens, 1), settings.epochs
-    inner = sum(weight.numel() for weight in meta_head(spec).inner().values())
-    wanted = round(TOKENS_A_WEIGHT * inner / epoch_tokens)
+    wanted = round(TOKENS_A_WEIGHT * _inner_weights(spec) * growth / epoch_tokens)
     if epochs is None:
-        epochs = FEWEST_EPOCHS if streams else max(FEWEST_EPOCHS, min(MOST_EPOCHS, wanted))
+        epochs = (
+            FEWEST_EPOCHS if streams else max(FEWEST_EPOCHS, round(min(MOST_EPOCHS, wanted) / growth**0.5))
+        )
     batch = settings.batch_tokens or _batch(epoch_tokens * max(1 / STEPS_AN_EPOCH, epochs / SHORT_RUN))
     steps_an_epoch, rate = math.ceil(epoch_tokens / batch), PLAIN_RATES[settings.optimizer]
     if settings.optimizer == "muon":
@@ -124,9 +140,13 @@ def _continuing(
 
 
 def hyperparameters_for(
-    recipe: Recipe, spec: HeadSpec, epoch_tokens: float, parent: Hyperparameters | None = None
+    recipe: Recipe,
+    spec: HeadSpec,
+    epoch_tokens: float,
+    parent: Hyperparameters | None = None,
+    growth: float = 1.0,
 ) -> Hyperparameters:
-    """`parent` has those of the generation that a refresh continues."""
+    """`parent` has those of the generation that a refresh continues. Branches have made the epoch `growth` times as long."""
     streams = recipe.store.max_gb is not None
     if recipe.head.init:
         if recipe.train.fitted_start:
@@ -137,7 +157,7 @@ def hyperparameters_for(
             raise InputError("train.state_loss needs a head as wide as the target", "Leave it unset.")
         hyper = _continuing(recipe.train, spec, epoch_tokens, parent or Hyperparameters(), streams=streams)
     else:
-        hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=streams)
+        hyper = _for_a_new_head(recipe.train, spec, epoch_tokens, streams=streams, growth=growth)
     if recipe.train.freeze_experts is not None and spec.kind not in SHIPPED:
         raise InputError(f"train.freeze_experts does not apply to head.kind={spec.kind}", "Leave it unset.")
     output = kind_of(spec).output(spec)

@@ -18,10 +18,9 @@ from eagle_train.run.folder import StoredRun
 from eagle_train.run.index import Index
 from eagle_train.run.ledger import Ledger
 from eagle_train.run.requests import Requests
-from eagle_train.stages.data import make_data
+from eagle_train.stages.data import make_data, one_server
 from eagle_train.stages.fit import trained
 from eagle_train.stages.launch import Rendezvous
-from eagle_train.stages.refresh.intake import one_server
 from eagle_train.stages.refresh.lineage import new_generation
 from eagle_train.stages.report import report
 from eagle_train.stages.restore import publish_current
@@ -87,7 +86,7 @@ def next_generation(
     """Returns its report. `RUN/head` changes only after the ledger has."""
     if status.met_damage(pool) or len(pool.store.lost()):
         make_data(pool, Requests(pool, (), ()), states=True)
-    with one_server(pool) if pool.streams else nullcontext():
+    with one_server(pool, pool.spec.aux_layers) if pool.streams else nullcontext():
         run = _opened(pool, ledger)
         trained(run, rendezvous)
         result = report(run, traffic)

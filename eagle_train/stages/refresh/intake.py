@@ -1,8 +1,7 @@
 """Take in the traffic that the run has not seen, unless there is too little of it or nothing to gain."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,10 +23,9 @@ from eagle_train.run.requests import Requests
 from eagle_train.run.seen import Seen
 from eagle_train.run.states import RunStates
 from eagle_train.sizing.capacity import refuse_what_cannot_fit
-from eagle_train.stages.data import make_data
+from eagle_train.stages.data import make_data, one_server
 from eagle_train.stages.refresh.retention import oldest_day, retire
 from eagle_train.store.keys import Mask, as_text
-from eagle_train.teacher.served.managed import managed_server
 from eagle_train.traffic import Traffic, open_traffic
 from eagle_train.traffic.period import NothingInPeriod
 from eagle_train.traffic.split import SPLITS
@@ -94,18 +92,6 @@ class Arrivals(Requests):
         return Index.of(self.indexed()).changed(
             lambda kind: kind._replace(day=kind.day or today, intake=intake)
         )
-
-
-@contextmanager
-def one_server(pool: Run) -> Iterator[None]:
-    """Where the recipe launches vLLM, all the work within shares one start."""
-    recipe = pool.recipe
-    with ExitStack() as stack:
-        if recipe.server.launch and not recipe.server.urls:
-            url = stack.enter_context(managed_server(recipe, pool.target, pool.spec.aux_layers, pool.folder))
-            pool.recipe = recipe.changed(server={"urls": [url]})
-            stack.callback(setattr, pool, "recipe", recipe)
-        yield
 
 
 def shortage(index: Index, rows: Mask, fewest_tested: int) -> Stop | None:
@@ -179,7 +165,7 @@ class Intake:
         )
         now, promise = total(scores, k), Promise.of(current_report(pool.folder), k)
         log.info("The current head has an acceptance length of %.3f on the new traffic.", now.length)
-        training = self._whole.column(lambda kind: kind.split == "train")
+        training = self._whole.column(lambda kind: kind.split == "train" and not kind.branch)
         doubles = np.count_nonzero(training & self._open) >= np.count_nonzero(training & ~self._open)
         if self._must_train or doubles or not promise or now.length < promise.least(now.rounds, DEVIATIONS):
             return None
@@ -198,7 +184,7 @@ class Intake:
         first = fresh.column(lambda kind: kind.split != "train") | fresh.having(pool.index.keys)
         if chosen := self.arrivals.chosen:
             seen.pin(chosen)
-        with one_server(pool) if len(fresh) or pool.streams else nullcontext():
+        with one_server(pool, pool.spec.aux_layers) if len(fresh) or pool.streams else nullcontext():
             self._answer(earlier.joined(fresh.only(first)))
             if not (ledger.current and (stop := self._nothing_to_gain())):
                 self._answer(earlier.joined(fresh))

@@ -29,7 +29,7 @@ class StoredPrompts(Requests):
 
     def __init__(self, run: Run, old: StoredRun) -> None:
         super().__init__(run, (), ())
-        self._old, self._index = old, old.index.only(old.holdings.answered)
+        self._old, self._index = old, old.index.only(old.holdings.answered).own
         self.has_prompts = True
 
     def index(self) -> Index:
@@ -65,7 +65,7 @@ def retarget(old: StoredRun, recipe: Recipe) -> None:
     folder.mkdir(exist_ok=True)
     new = Run(folder, recipe, None)
     new.forgotten, new.state.began = old.forgotten, old.state.began
-    log.info("The run's %s prompts go to %s.", f"{len(old.journal):,}", recipe.target.model)
+    log.info("The run's %s prompts go to %s.", f"{len(old.index.own):,}", recipe.target.model)
     with StoredPrompts(new, old) as prompts:
         begin(new, prompts, states=True, training=False)
         make_data(new, prompts, states=True)

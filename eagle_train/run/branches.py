@@ -1,0 +1,109 @@
+"""Branches: more replies to the same requests. One leaves a reply at a token of which the target was unsure,
+takes another likely token there, and goes on as the target would."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+
+import numpy as np
+import torch
+
+from eagle_train.records import Features, Request, Sampling
+from eagle_train.run.attempt import Run
+from eagle_train.run.index import Index, branch_key, branch_position
+from eagle_train.run.requests import Requests
+from eagle_train.store.keys import Keys, Mask, as_keys, as_text
+
+SHORTEST, LONGEST = 16, 128
+"""Of a branch's limit, which between these is what remained of its parent."""
+LEAST_DOUBT = 0.02
+"""Where the other tokens have less probability than this in all, the target would not take one."""
+CANDIDATES = 9
+AT_ONCE = 256
+
+
+def _limit(run: Run, position: int, reply_tokens: int) -> int:
+    """A branch is never longer, with the part of its parent, than a reply may be."""
+    wanted = min(max(reply_tokens - position - 1, SHORTEST), LONGEST)
+    return min(wanted, run.recipe.generate.max_tokens - position - 1)
+
+
+def _race(logprobs: np.ndarray, key: str) -> np.ndarray:
+    """Indices, drawn without replacement by these weights. The same key gives the same order in every release."""
+    noise = np.random.RandomState(int(key[:8], 16)).gumbel(size=len(logprobs))
+    return (-logprobs - noise).argsort(kind="stable")
+
+
+def _positions(run: Run, parent: Features) -> Iterator[tuple[int, int]]:
+    """And their limits. The greater the target's doubt, the sooner a position is likely to come."""
+    doubt = 1 - parent.top_logprobs[:, 0].exp().numpy()
+    for position in _race(np.log(doubt.clip(1e-9)), parent.key).tolist():
+        limit = _limit(run, position, len(doubt))
+        fits = parent.prompt_length + position + 1 + limit <= run.target.context
+        if doubt[position] >= LEAST_DOUBT and limit >= min(SHORTEST, len(doubt) // 2 + 2) and fits:
+            yield position, limit
+
+
+def planned(run: Run, share: float) -> Keys:
+    """Their limits add up to at most `share` of the training replies' tokens. A logged reply has no branches."""
+    wanted = run.index.column(
+        lambda kind: (
+            kind.split == "train" and kind.temperature is not None and not (kind.replay or kind.branch)
+        )
+    )
+    keys, left = [], 0.0
+    for key in as_text(run.index.keys[wanted & run.holdings.captured & ~run.skipping() & (share > 0)]):
+        parent = run.store.open(key)
+        left += share * len(parent.top_ids)
+        for position, limit in _positions(run, parent):
+            if limit > left:
+                break
+            left -= limit
+            keys.append(branch_key(key, position))
+    return as_keys(keys)
+
+
+class Branches(Requests):
+    """The requests for the branches of the run's index. They need nothing but their parents' stored samples."""
+
+    are_branches = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run, (), ())
+        self.has_prompts = True
+
+    def _forks(self, index: Index, rows: Mask) -> Iterator[tuple[str, Features, int]]:
+        keys = index.keys[rows]
+        for parent, own in groupby(
+            zip(index.parents(keys).tolist(), as_text(keys), strict=True), lambda x: x[0]
+        ):
+            if (name := index.own.keys.item(parent).hex()) in self.run.store:
+                features = self.run.store.open(name)
+                yield from ((key, features, branch_position(key, name)) for _, key in own)
+
+    def _likeliest(
+        self, forks: list[tuple[str, Features, int]]
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Tokens and their log-probabilities, for each."""
+        finals = [parent.final[position] for _, parent, position in forks if parent.final is not None]
+        computed = (
+            zip(*self.run.tensors.summarise(torch.stack(finals), CANDIDATES)[:2], strict=True)
+            if finals
+            else iter(())
+        )
+        for _, parent, position in forks:
+            yield (
+                (parent.top_ids[position], parent.top_logprobs[position])
+                if parent.final is None
+                else next(computed)
+            )
+
+    def among(self, index: Index, rows: Mask) -> Iterator[Request]:
+        forks = self._forks(index, rows)
+        while some := list(islice(forks, AT_ONCE)):
+            for (key, parent, position), (ids, logprobs) in zip(some, self._likeliest(some), strict=True):
+                *before, taken = parent.tokens[: parent.prompt_length + position + 1].tolist()
+                drawn = (token for token in ids[_race(logprobs.numpy(), key)].tolist() if token != taken)
+                token = min(drawn, key=lambda token: token in self.run.target.stop_ids, default=taken)
+                request, limit = index.find(key), _limit(self.run, position, len(parent.top_ids))
+                sampling = Sampling(request.temperature, max_tokens=limit)
+                yield Request(key, request.conversation, sampling=sampling, rendered=[*before, token])

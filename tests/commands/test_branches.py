@@ -1,0 +1,272 @@
+"""On scarce traffic, the target also writes branches of its replies."""
+
+import shutil
+from collections import namedtuple
+from itertools import islice
+
+import pytest
+import torch
+
+import eagle_train
+from eagle_train.run import splits
+from eagle_train.run.folder import StoredRun
+from eagle_train.run.index import branch_position
+from eagle_train.store import upkeep
+from eagle_train.store.keys import as_text
+from eagle_train.teacher.embedded import EmbeddedTeacher
+from tests.support import refreshing, tiny
+from tests.support.mock_server import Mock, serving
+from tests.support.runs import assert_similar_training, cli, last_checkpoint, shards
+from tests.support.stores import copies_in, zero_second_half
+
+LIMIT = 40
+GENTLE = {"train.fitted_start": False, "train.learning_rate": 0.002}
+
+
+@pytest.fixture(scope="module")
+def options(target, traffic):
+    return {"target": target, "traffic": traffic, "max_tokens": LIMIT}
+
+
+@pytest.fixture(scope="module")
+def branched(options, tmp_path_factory):
+    """At the defaults."""
+    folder = tmp_path_factory.mktemp("branched")
+    return folder, eagle_train.distill(out=folder, **options)
+
+
+@pytest.fixture
+def copy(branched, tmp_path):
+    return shutil.copytree(branched[0], tmp_path / "run")
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The keys of the requests that the target answers."""
+    keys, generate = [], EmbeddedTeacher.generate
+    monkeypatch.setattr(
+        EmbeddedTeacher,
+        "generate",
+        lambda self, requests: generate(self, (keys.append(r.key) or r for r in requests)),
+    )
+    return keys
+
+
+def families(folder):
+    """Each branch's sample, after its parent's."""
+    run = StoredRun(folder)
+    parents = run.index.own.keys[run.index.parents(run.index.branches)]
+    pairs = zip(as_text(parents), as_text(run.index.branches), strict=True)
+    return [(run.journal.read(parent), run.journal.read(key)) for parent, key in pairs]
+
+
+def trained_reply_tokens(folder):
+    run = StoredRun(folder)
+    return sum(len(run.journal.read(each.key).reply) for each in run.index.own if each.split == "train")
+
+
+def assert_true_branches(folder, model):
+    run, found = StoredRun(folder), families(folder)
+    assert len(found) > 20
+    for parent, branch in found[::4]:
+        *before, token = branch.prompt
+        assert len(parent.prompt) <= len(before) and before == parent.tokens[: len(before)]
+        aux, _, logits = tiny.plain_states(model, branch.tokens[:-1], [2, 4, 5])
+        assert token != parent.tokens[len(before)] and token not in tiny.STOP_IDS
+        assert token in logits[len(before) - 1].topk(20).indices
+        assert branch.reply == logits[len(before) :].argmax(-1).tolist()
+        assert len(branch.tokens) - len(parent.prompt) <= LIMIT
+        torch.testing.assert_close(
+            torch.cat(run.store.read(branch.key).aux).float(), aux, rtol=2**-7, atol=1e-3
+        )
+
+
+def test_a_branch_takes_another_likely_token_and_goes_on_as_the_target_would(branched, target):
+    assert_true_branches(branched[0], tiny.load(target))
+
+
+@pytest.mark.parametrize("top_only", [False, True])
+def test_so_does_one_from_a_server(options, target, tmp_path, top_only):
+    (tmp_path / "states").mkdir()
+    settings = {"server.top_logprobs": top_only, "train.branches": 1.5}
+    with serving(Mock(target, tmp_path / "states")) as server:
+        eagle_train.capture(out=tmp_path / "run", server=server.url, settings=settings, limit=24, **options)
+    assert_true_branches(tmp_path / "run", tiny.load(target))
+
+
+def test_only_training_replies_branch_and_each_prefix_is_stored_once(branched):
+    run = StoredRun(branched[0])
+    for parent, branch in families(run.folder):
+        ours, theirs = run.index.find(branch.key), run.index.find(parent.key)
+        assert (ours.split, ours.conversation) == ("train", theirs.conversation) and theirs.split == "train"
+        assert run.store.record(branch.key).shared >= len(branch.prompt) - 1 or len(branch.reply) == 1
+
+
+def test_they_are_trained_on_and_counted_apart_from_the_traffic(branched, options, tmp_path):
+    (folder, report), settings = branched, {"train.branches": 0}
+    plain = eagle_train.distill(out=tmp_path, settings=settings, **options)
+    tokens = sum(len(branch.reply) for _, branch in families(folder))
+    more = {
+        "branches": len(families(folder)),
+        "branch_tokens": tokens,
+        "stored_bytes": report["data"]["stored_bytes"],
+    }
+    assert report["data"] == plain["data"] | more and report["sampling"] == plain["sampling"]
+    ours, theirs = (splits.examples(StoredRun(each), "train").supervised.sum() for each in (folder, tmp_path))
+    assert ours == theirs + tokens - len(families(folder))
+    epochs = [StoredRun(each).start()["method"]["epochs"] for each in (folder, tmp_path)]
+    assert epochs[0] < epochs[1] == 10 and epochs[0] * ours > epochs[1] * theirs
+
+
+@pytest.mark.parametrize("share", [0.3, 6])
+def test_the_key_caps_their_tokens(options, tmp_path, share):
+    data = eagle_train.capture(out=tmp_path, settings={"train.branches": share}, **options)["data"]
+    assert 0.4 * share < data["branch_tokens"] / trained_reply_tokens(tmp_path) <= share
+
+
+@pytest.mark.parametrize(
+    "settings", [{"train.epochs": 3}, {"store.max_gb": 1}, {"traffic.keep_replies": True}]
+)
+def test_a_run_with_a_budget_of_its_own_has_none(target, tmp_path, settings):
+    logs = tiny.write_traffic(tmp_path / "logs.jsonl", tiny.sessions(4))
+    options = {"target": target, "traffic": logs, "max_tokens": 20}
+    assert eagle_train.capture(out=tmp_path / "default", **options)["data"]["branches"] > 0
+    assert eagle_train.capture(out=tmp_path / "run", settings=settings, **options)["data"]["branches"] == 0
+    assert eagle_train.plan(settings=settings, **options)["estimates"]["branch_tokens"] == 0
+
+
+def test_they_leave_room_on_a_small_disk(options, branched, tmp_path, monkeypatch, caplog):
+    sizes = eagle_train.plan(settings={"train.branches": 0}, sample=60, **options)["estimates"]
+    usage = namedtuple("usage", "total used free")
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: usage(0, 0, 10**12 if not shards(tmp_path) else sizes["disk_bytes"])
+    )
+    data = eagle_train.capture(out=tmp_path, **options)["data"]
+    assert 0 < data["branch_tokens"] < branched[1]["data"]["branch_tokens"] / 2
+    assert "The disk has room for" in caplog.text
+
+
+def test_plan_bounds_their_cost(branched, options, target, traffic):
+    planned, made = eagle_train.plan(sample=60, **options)["estimates"], branched[1]["data"]["branch_tokens"]
+    assert made <= planned["branch_tokens"] < 2.5 * made
+    shown = cli(
+        "plan", "--target", target, "--traffic", traffic, "--max-tokens", LIMIT, "--sample", 60
+    ).stdout
+    assert f"{planned['branch_tokens']:,} more tokens from the target" in shown
+
+
+def test_a_run_that_stops_among_them_goes_on_to_the_same_ones(
+    branched, options, tmp_path, monkeypatch, asked
+):
+    generate = EmbeddedTeacher.generate
+
+    def interrupted(self, requests):
+        yield from islice(generate(self, requests), 130)
+        if len(asked) > 60:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(EmbeddedTeacher, "generate", interrupted)
+        eagle_train.distill(out=tmp_path, **options)
+    done = set(StoredRun(tmp_path).journal)
+    asked.clear()
+    eagle_train.distill(out=tmp_path, **options)
+    assert families(tmp_path) == families(branched[0]) and asked and done.isdisjoint(asked) and len(done) > 60
+
+
+def test_training_resumes_to_the_same_weights_without_the_target(branched, options, copy, asked):
+    for name in ("report.json", max(copy.glob("checkpoints/step-*"))):
+        (copy / name).unlink()
+    shutil.rmtree(copy / "head")
+    eagle_train.distill(out=copy, **options)
+    torch.testing.assert_close(last_checkpoint(copy), last_checkpoint(branched[0]), rtol=0, atol=0)
+    assert not asked and not (copy / "earlier").exists()
+    with pytest.raises(eagle_train.InputError, match="branches = unset, not 1"):
+        eagle_train.distill(out=copy, settings={"train.branches": 1}, **options)
+
+
+def test_damaged_ones_are_captured_again(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(upkeep, "SECONDS_AT_A_START", 0)
+    eagle_train.capture(out=tmp_path / "damaged", settings=GENTLE, **options)
+    eagle_train.train(
+        out=shutil.copytree(tmp_path / "damaged", tmp_path / "sound"), settings=GENTLE, **options
+    )
+    zero_second_half(shards(tmp_path / "damaged")[-1])
+    eagle_train.train(out=tmp_path / "damaged", settings=GENTLE, **options)
+    assert_similar_training(tmp_path / "damaged", tmp_path / "sound")
+
+
+def test_from_takes_those_that_there_are_and_leaves_the_target_alone(branched, tmp_path, asked):
+    def tokens(share):
+        out, settings = tmp_path / str(share), {"train.branches": share}
+        return eagle_train.train(from_run=branched[0], out=out, epochs=1, settings=settings)["data"][
+            "branch_tokens"
+        ]
+
+    assert 0 == tokens(0) < tokens(1) < tokens(None) == tokens(50) == branched[1]["data"]["branch_tokens"]
+    assert not asked
+
+
+def test_more_traffic_asks_only_for_what_is_new(options, copy, asked, tmp_path):
+    had, more = (
+        set(StoredRun(copy).journal),
+        tiny.write_traffic(tmp_path / "more.jsonl", tiny.conversations(9, seed=3)),
+    )
+    eagle_train.capture(out=copy, **options | {"traffic": [options["traffic"], more]})
+    run = StoredRun(copy)
+    assert had.isdisjoint(asked) and len(asked) < 60
+    assert any(run.index.find(branch.key).conversation.startswith("c3-") for _, branch in families(copy))
+
+
+def test_forget_erases_a_conversations_branches_and_keeps_the_others(options, copy, asked):
+    run, before = StoredRun(copy), families(copy)
+    parent = next(parent for parent, branch in before if len(branch.reply) > 3)
+    last_rows = [
+        torch.cat(run.store.read(branch.key).aux)[-1].view(torch.uint8).numpy().tobytes()
+        for each, branch in before
+        if each == parent and len(branch.reply) > 1
+    ]
+    assert all(copies_in(copy, row) for row in last_rows)
+    assert eagle_train.forget(copy, run.index.find(parent.key).conversation) == {
+        "conversations": 1,
+        "requests": 1,
+    }
+    eagle_train.train(out=copy, **options)
+    assert families(copy) == [pair for pair in before if pair[0] != parent] and not asked
+    assert not any(copies_in(copy, row) for row in last_rows)
+    assert len(StoredRun(copy).journal) == len(StoredRun(copy).index)
+
+
+def test_a_refresh_replays_them_and_a_new_target_drops_them(copy, tmp_path, asked):
+    before = families(copy)
+    refreshing.refresh(copy, refreshing.logs(tmp_path, 5), force=True, epochs=1)
+    assert families(copy) == before and len(asked) == 160
+    asked.clear()
+    refreshing.refresh(copy, target=tiny.save_llama(tmp_path / "next", seed=1), epochs=1)
+    assert not families(copy) and len(asked) == len(StoredRun(copy).journal) == 220
+
+
+@pytest.mark.parametrize("words, together", [(40, False), (110, True)])
+def test_only_those_of_a_long_prompt_stay_beside_their_parent(tmp_path, words, together):
+    target = tiny.save_llama(tmp_path / "target", max_position_embeddings=1024, num_hidden_layers=5)
+    rows = ({"messages": [{"role": "user", "content": f"{at} " + "bike " * words}]} for at in range(8))
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", rows)
+    eagle_train.capture(target=target, traffic=traffic, out=tmp_path / "run", max_tokens=24)
+    run = StoredRun(tmp_path / "run")
+    examples = list(splits.examples(run, "train"))
+    assert all((each.prompt_tokens > splits.CHEAP_PROMPT) == together for each in examples)
+    groups = [each.conversation for each in examples]
+    assert groups == sorted(groups) and len(examples) > 8
+    assert len(set(groups)) <= 6 if together else len(set(groups)) == len(examples)
+
+
+def test_no_branch_is_asked_for_past_the_context(tmp_path, target):
+    rows = ({"messages": [{"role": "user", "content": f"{at} " + "bike " * 96}]} for at in range(12))
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", rows)
+    eagle_train.capture(target=target, traffic=traffic, out=tmp_path / "run")
+    found = families(tmp_path / "run")
+    assert found and not StoredRun(tmp_path / "run").skipped
+    assert all(
+        len(parent.prompt) + branch_position(branch.key, parent.key) + 1 == len(branch.prompt)
+        for parent, branch in found
+    )
