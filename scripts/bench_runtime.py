@@ -1,4 +1,4 @@
-"""Time the runtime at batch 1 beside transformers' `generate`, taking turns on the same greedy requests."""
+"""Time the runtime at batch 1 beside the same target without a draft, taking turns on the same greedy requests."""
 
 import argparse
 import json
@@ -13,11 +13,18 @@ from eagle_train.drafts.folder import read_head
 from eagle_train.recipe.options import resolve
 from eagle_train.records import Sampling
 from eagle_train.runtime.speculate import Drafting, Generation, speculate
-from eagle_train.target.model import TargetModel
+from eagle_train.target.model import CachedSequence, TargetModel
 from eagle_train.target.spec import target_of
 from eagle_train.target.tensors import read_tensors
 from eagle_train.target.tokenizer import Tokenizer
 from eagle_train.traffic import open_traffic
+
+
+def undrafted(target: TargetModel, made: Generation) -> None:
+    """The control. It has the runtime's model, cache and matrix product."""
+    sequence, fed = CachedSequence(target), made.prompt
+    while len(made.reply) < made.sampling.max_tokens and not set(made.reply[-1:]) & set(target.spec.stop_ids):
+        made.reply += (fed := sequence.feed(fed).logits.argmax(-1).tolist())
 
 
 def main() -> None:
@@ -41,13 +48,15 @@ def main() -> None:
     with open_traffic([arguments.traffic], recipe.traffic, hold_out=False) as traffic:
         prompts = [tokenizer.chat(r.messages, r.tools, r.template_kwargs) for r in traffic.requests()]
 
-    ways = {"transformers": None, "chain": Drafting(k), "tree": Drafting(k, arguments.tree)}
+    ways = {"transformers": None, "no draft": None, "chain": Drafting(k), "tree": Drafting(k, arguments.tree)}
     seconds, tokens, same, rounds = Counter(), Counter(), Counter(), defaultdict(list)
     for turn, prompt in enumerate([prompts[0], *prompts]):
         for name, how in ways.items():
             made, started = Generation(prompt, Sampling(max_tokens=most)), time.perf_counter()
             if how:
                 speculate(ours, head, [made], how, lambda reply: reply[-1] in spec.stop_ids)
+            elif name == "no draft":
+                undrafted(ours, made)
             else:
                 ids = plain.generate(
                     torch.tensor([prompt], device=ours.device), max_new_tokens=most, do_sample=False
@@ -62,7 +71,7 @@ def main() -> None:
     result = {
         name: {
             "tokens_per_second": rates[name],
-            "speedup": rates[name] / rates["transformers"],
+            "speedup": rates[name] / rates["no draft"],
             "acceptance_length": Acceptance.of(rounds[name], k).length,
             "same_replies": f"{same[name]} of {len(prompts)}",
         }

@@ -1,8 +1,11 @@
-"""Time the forward and backward pass of our trainer and of speculators 0.9.0, taking turns on the same samples.
+"""Time a whole step, with its optimizer, of our trainer and of speculators 0.9.0, taking turns on the same samples.
 
 Both have a SmolLM2-sized head in float32, with the embedding and the output layer frozen, as the peer has them.
 The peer gets our matrix product and our head's sizes. For a block draft, both train the same number of anchors,
 and by default every block is full, so their work is equal. Each has its own loss.
+
+On a CPU the peer's mask is dense, and on a GPU it skips what is masked. `arithmetic_ratio` is its work over ours
+where both skip that.
 """
 
 import argparse
@@ -17,6 +20,7 @@ from pathlib import Path
 import torch
 
 from eagle_train.ops.linear import linear
+from eagle_train.training.optimizer import orthogonalising_flops
 
 HERE = Path(__file__).parent
 TURNS = 3
@@ -34,6 +38,7 @@ BLOCK_SHAPES = {
 }
 """Those of a block draft by default, which take under two minutes."""
 WIDTH, INNER, KEYS = 576, 1536, 192
+MATRICES = [(WIDTH, times * WIDTH) for times in (3, 2, 1)] + 2 * [(KEYS, 2 * WIDTH)] + 3 * [(WIDTH, INNER)]
 
 
 class Worker:
@@ -58,16 +63,23 @@ def matrix_peak() -> float:
     return 2 * 2048**3 / min(seconds)
 
 
-def needed_flops(shape: dict) -> float:
-    """A product costs 2 a weight forward, 2 for its weight's gradient and 2 for its input's, where those are needed."""
-    steps, output, samples = shape["steps"], shape["vocabulary"] * WIDTH, shape["samples"]
+def needed_flops(shape: dict, *, every_row: bool = False) -> float:
+    """A product costs 2 a weight forward, 2 for its weight's gradient and 2 for its input's, where those are needed.
+
+    With `every_row`, as in the peer, each sample has a prompt of its own, whose rows are treated as a reply's.
+    """
+    steps, output = shape["steps"], shape["vocabulary"] * WIDTH
+    samples = [
+        (0, prompt + reply - 1) if every_row else (prompt, reply) for prompt, reply in shape["samples"]
+    ]
     prompts = [prompt for prompt, _ in samples]
     live = sum(reply - 1 for _, reply in samples)
     rows = live + (max(prompts) if shape.get("shared") else sum(prompts))
     entries, rest = 2 * WIDTH * 2 * KEYS, 3 * WIDTH * WIDTH + 3 * WIDTH * INNER
     attention = 12 * WIDTH * sum((reply - 1) * (prompt + reply / 2) for prompt, reply in samples)
     per_live_row = steps * (6 * rest + 4 * output) + (steps - 1) * 6 * entries + 2 * output
-    return rows * 6 * (3 * WIDTH * WIDTH + entries) + live * per_live_row + steps * attention
+    update = sum(orthogonalising_flops(matrix) for matrix in MATRICES)
+    return rows * 6 * (3 * WIDTH * WIDTH + entries) + live * per_live_row + steps * attention + update
 
 
 def measure(ours: Worker, peer: Worker, shape: dict) -> dict:
@@ -88,7 +100,8 @@ def measure(ours: Worker, peer: Worker, shape: dict) -> dict:
     if shape["kind"] != "eagle3":
         return result | head
     flops = needed_flops(shape) / tokens * result["ours"]["tokens_per_second"]
-    return result | {"share_of_peak": flops / matrix_peak()}
+    ratio = needed_flops(shape, every_row=True) / needed_flops(shape)
+    return result | {"share_of_peak": flops / matrix_peak(), "arithmetic_ratio": ratio}
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Our side of `bench_train.py`."""
 
 import torch
-from worker import LAYERS, TARGET, samples_of, serve
+from worker import LAYERS, RATE, TARGET, samples_of, serve
 
 from eagle_train.drafts.base import HeadSpec
 from eagle_train.drafts.block.blocks import anchor_count
@@ -14,6 +14,7 @@ from eagle_train.records import Features, Hyperparameters
 from eagle_train.target.spec import read_target
 from eagle_train.target.tensors import read_tensors
 from eagle_train.training.objective import Objective
+from eagle_train.training.optimizer import HeadOptimizer, Partition
 
 PEERS_NORMS = {"norm_before_residual": True, "norm_before_fc": True, "fc_norm": False}
 
@@ -53,9 +54,14 @@ def prepare(shape: dict):
     objective = Objective(head, tensors.output_rows(ids), method)
     samples = [features(str(at), x, objective.teacher_rows) for at, x in enumerate(samples_of(shape))]
 
+    optimizer = HeadOptimizer(objective.trained(), head.inner(), method, Partition())
+    optimizer.schedule(RATE, 1)
+
     def step() -> None:
-        head.zero_grad()
         objective(pack(samples))[0].backward()
+        torch.nn.utils.clip_grad_norm_(objective.trained().values(), method.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
 
     return step, {
         "settings": peers_settings(spec, method),

@@ -2,7 +2,7 @@
 
 import torch
 from peer_model import Peer, packed
-from worker import LAYERS, TARGET, samples_of, serve
+from worker import LAYERS, RATE, TARGET, samples_of, serve
 
 
 def prepare(shape: dict):
@@ -12,8 +12,8 @@ def prepare(shape: dict):
     )
 
     def step(pack: int) -> None:
-        peer.model.zero_grad()
         peer.backward(packed(samples, pack), shape["anchor_count"])
+        peer.update(RATE)
 
     return step, {
         "trained": sum(weight.numel() for weight in peer.model.parameters() if weight.requires_grad)

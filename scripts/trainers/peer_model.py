@@ -4,17 +4,20 @@ Its packs are not padded to a fixed length, nor its anchors to a fixed number, w
 """
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import torch
 from speculators import SpeculatorModel
 from speculators.train.cli import create_transformer_layer_config
 from speculators.train.config.schema import TrainConfig
+from speculators.train.optimizers import build_optimizers
 from speculators.train.utils import resolve_mask_token_id
 from torch.nn.functional import pad
 
 sys.path.append(str(Path(__file__).parents[2]))
 from eagle_train.ops.linear import use_in
+from eagle_train.training.optimizer import orthogonalised
 
 ON_A_CPU = {"draft_attn_impl": "sdpa", "loss_implementation": "eager", "hidden_states_dtype": "float32"}
 
@@ -46,6 +49,16 @@ class Peer:
         self.options = self.model.get_trainer_kwargs(**flags)[0]
         if self.dtype == torch.float32:
             use_in(self.model)
+        torch.optim._muon._zeropower_via_newtonschulz = lambda matrix, *_: orthogonalised(matrix)
+        self.optimizers = build_optimizers(self.model, Namespace(**flags))
+
+    def update(self, rate: float) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
 
     def backward(self, passes: list[list[dict]], anchors: int) -> None:
         """One step's gradient, in a pass over each list of samples. A block draft shares `anchors` among them."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 TARGET, WIDTH, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 576, [2, 15, 27]
+RATE = 1e-5
 
 
 def samples_of(shape: dict) -> list[dict]:
