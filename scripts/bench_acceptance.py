@@ -94,7 +94,9 @@ def main() -> None:
     parser.add_argument("--k", type=int, action="append", help="may be repeated; the run's by default")
     arguments = parser.parse_args()
     run, unseen = StoredRun.existing(arguments.run), arguments.out / "unseen"
-    eagle_train.capture(from_run=run.folder, traffic=arguments.unseen, out=unseen)
+    eagle_train.capture(
+        from_run=run.folder, traffic=arguments.unseen, out=unseen, settings={"train.branches": 0}
+    )
     tensors, store, ks = run.tensors, StoredRun(unseen).store, arguments.k or [run.recipe.eval.k]
     assert set(store).isdisjoint(run.store), "The run has some of the unseen requests."
     for trial, name, settings in arguments.trials:

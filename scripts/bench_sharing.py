@@ -31,6 +31,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     run = StoredRun.existing(arguments.run)
+    assert not run.index.is_branch.any(), "Capture it with train.branches=0."
     tensors = run.tensors
     head = read_head(arguments.head, tensors).build(tensors)
     fed = sorted(run.journal.read(key).tokens[:-1] for key in run.store)

@@ -11,7 +11,12 @@ from pathlib import Path
 import eagle_train
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e5, "factor": 4.0, "original_max_position_embeddings": 2048}
-OPTIONS = {"recipe": "smollm2-135m", "hf_overrides": {"rope_parameters": YARN}, "max_tokens": 48}
+OPTIONS = {
+    "recipe": "smollm2-135m",
+    "hf_overrides": {"rope_parameters": YARN},
+    "max_tokens": 48,
+    "settings": {"train.branches": 0},
+}
 CHARACTERS = 3500, 7500, 15000
 """Of system messages that end up under 1,024, 2,048 and 4,096 tokens."""
 TRAINED, SCORED = 360, 64

@@ -231,7 +231,9 @@ def plan(result: Result) -> str:
             f"{estimates['longest_prompt']:,} in the longest"
         )
         if tokens := estimates["branch_tokens"]:
-            rows["Branches"] = f"{tokens:,} more tokens from the target, at most. train.branches caps them"
+            rows["Branches"] = (
+                f"{tokens:,} more tokens from the target at most, and a second pass over the prompts (train.branches)"
+            )
         rows["Steps"] = f"{estimates['steps']:,}"
     return sections(
         table(rows | _agreement(result["prompt_check"])),

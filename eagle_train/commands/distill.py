@@ -20,7 +20,7 @@ from eagle_train.run.status import Stage, finished
 from eagle_train.sizing.capacity import check_compute, streams_from_a_launched_server
 from eagle_train.stages.begin import begin
 from eagle_train.stages.branch import make_data_with_branches
-from eagle_train.stages.data import data_summary, make_data
+from eagle_train.stages.data import data_summary
 from eagle_train.stages.export import training_summary
 from eagle_train.stages.fit import trained
 from eagle_train.stages.launch import Rendezvous, despite_damage, outside_launcher
@@ -81,10 +81,7 @@ def _later_stages(
         if training and streams_from_a_launched_server(run.recipe):
             server = managed_server(run.recipe, run.target, run.all_layers, folder)
             run.use_server(stack.enter_context(server))
-        if last == "regenerate":
-            make_data(run, requests, states=False)
-        else:
-            make_data_with_branches(run, requests)
+        make_data_with_branches(run, requests, states=last != "regenerate")
     if not training:
         return {"run": str(folder), "traffic": requests.summary, "data": data_summary(run)}
 

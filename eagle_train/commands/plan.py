@@ -151,7 +151,9 @@ def plan(
     if workload:
         counts = "requests", "prompt_tokens", "distinct_prompt_tokens", "longest_prompt", "reply_tokens"
         estimates |= {key: getattr(workload, key) for key in counts}
-        estimates["branch_tokens"] = branch_tokens
+        estimates["branch_tokens"] = (
+            branch_tokens if sample > 0 else estimate.most_branch_tokens(settings, spec, workload)
+        )
         estimates |= {"steps": estimate.steps(settings, spec, workload)[0], "replies_measured": sample > 0}
     findings = (
         engine_findings(spec, target, vllm=vllm)

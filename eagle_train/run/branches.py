@@ -9,9 +9,11 @@ import torch
 
 from eagle_train.records import Features, Request, Sampling
 from eagle_train.run.attempt import Run
-from eagle_train.run.index import Index, branch_key, branch_position
+from eagle_train.run.holdings import Holdings
+from eagle_train.run.index import Index, Kind, branch_key, branch_position
 from eagle_train.run.requests import Requests
 from eagle_train.store.keys import Keys, Mask, as_keys, as_text
+from eagle_train.store.table import CUT
 
 SHORTEST, LONGEST = 16, 128
 """Of a branch's limit, which between these is what remained of its parent."""
@@ -21,10 +23,11 @@ CANDIDATES = 9
 AT_ONCE = 256
 
 
-def _limit(run: Run, position: int, reply_tokens: int) -> int:
-    """A branch is never longer, with the part of its parent, than a reply may be."""
-    wanted = min(max(reply_tokens - position - 1, SHORTEST), LONGEST)
-    return min(wanted, run.recipe.generate.max_tokens - position - 1)
+def _limit(run: Run, held: Holdings, parent: int, position: int) -> int:
+    """With the part of its parent, which is a row of the index, a branch is no longer than that could have been."""
+    length, room = held.reply_tokens.item(parent), run.target.context - held.prompt_tokens.item(parent)
+    most = length if held.flags[parent] & CUT else min(run.recipe.generate.max_tokens, room)
+    return min(max(length - position - 1, SHORTEST), LONGEST, most - position - 1)
 
 
 def _race(logprobs: np.ndarray, key: str) -> np.ndarray:
@@ -33,28 +36,29 @@ def _race(logprobs: np.ndarray, key: str) -> np.ndarray:
     return (-logprobs - noise).argsort(kind="stable")
 
 
-def _positions(run: Run, parent: Features) -> Iterator[tuple[int, int]]:
+def _positions(run: Run, parent: int, key: str) -> Iterator[tuple[int, int]]:
     """And their limits. The greater the target's doubt, the sooner a position is likely to come."""
-    doubt = 1 - parent.top_logprobs[:, 0].exp().numpy()
-    for position in _race(np.log(doubt.clip(1e-9)), parent.key).tolist():
-        limit = _limit(run, position, len(doubt))
-        fits = parent.prompt_length + position + 1 + limit <= run.target.context
-        if doubt[position] >= LEAST_DOUBT and limit >= min(SHORTEST, len(doubt) // 2 + 2) and fits:
+    doubt = 1 - run.store.top_logprobs(key)[:, 0].exp().numpy()
+    for position in _race(np.log(doubt.clip(1e-9)), key).tolist():
+        limit = _limit(run, run.holdings, parent, position)
+        if doubt[position] >= LEAST_DOUBT and limit >= min(SHORTEST, len(doubt) // 2 + 2):
             yield position, limit
 
 
+def _may_branch(kind: Kind) -> bool:
+    """A logged reply has no temperature."""
+    free = kind.temperature is not None and not kind.constrained
+    return free and kind.split == "train" and not (kind.replay or kind.branch)
+
+
 def planned(run: Run, share: float) -> Keys:
-    """Their limits add up to at most `share` of the training replies' tokens. A logged reply has no branches."""
-    wanted = run.index.column(
-        lambda kind: (
-            kind.split == "train" and kind.temperature is not None and not (kind.replay or kind.branch)
-        )
-    )
+    """Their limits add up to at most `share` of their parents' tokens."""
+    parents = np.flatnonzero(run.index.column(_may_branch) & run.holdings.captured & ~run.skipping())
     keys, left = [], 0.0
-    for key in as_text(run.index.keys[wanted & run.holdings.captured & ~run.skipping() & (share > 0)]):
-        parent = run.store.open(key)
-        left += share * len(parent.top_ids)
-        for position, limit in _positions(run, parent):
+    for parent in map(int, parents) if share else ():
+        key = run.index.keys.item(parent).hex()
+        left += share * run.holdings.reply_tokens.item(parent)
+        for position, limit in _positions(run, parent, key):
             if limit > left:
                 break
             left -= limit
@@ -98,12 +102,15 @@ class Branches(Requests):
             )
 
     def among(self, index: Index, rows: Mask) -> Iterator[Request]:
-        forks = self._forks(index, rows)
+        forks, held = self._forks(index, rows), self.run.holdings
         while some := list(islice(forks, AT_ONCE)):
             for (key, parent, position), (ids, logprobs) in zip(some, self._likeliest(some), strict=True):
                 *before, taken = parent.tokens[: parent.prompt_length + position + 1].tolist()
                 drawn = (token for token in ids[_race(logprobs.numpy(), key)].tolist() if token != taken)
                 token = min(drawn, key=lambda token: token in self.run.target.stop_ids, default=taken)
-                request, limit = index.find(key), _limit(self.run, position, len(parent.top_ids))
+                request, limit = (
+                    index.find(key),
+                    _limit(self.run, held, index.place(parent.key) or 0, position),
+                )
                 sampling = Sampling(request.temperature, max_tokens=limit)
                 yield Request(key, request.conversation, sampling=sampling, rendered=[*before, token])

@@ -56,6 +56,8 @@ class RunState:
     """The checks of the teacher's servers that could not run."""
     prompt_check: dict[str, Any] | None = None
     """How far our prompts agreed with the log's tokens."""
+    branches_due: bool = False
+    """They are to be chosen once the traffic has its states."""
     reading: int = 1
     """The `READING` under which the index was made."""
     began: float = field(default_factory=time.time)

@@ -18,7 +18,7 @@ from eagle_train.errors import InputError, first_line
 from eagle_train.files import atomic
 from eagle_train.recipe.model import Recipe
 from eagle_train.recipe.moments import DAY
-from eagle_train.records import Request, Split
+from eagle_train.records import Request, Split, constrains
 from eagle_train.run.writing_system import writing_system_of
 from eagle_train.store.keys import KEY, Finder, Keys, Mask, positions, short, shorts
 from eagle_train.target.spec import TargetSpec
@@ -43,6 +43,8 @@ class IndexedRequest:
     """When it was logged, in days since 1970, or 0."""
     intake: int = field(default=0, compare=False)
     """The number of the refresh that took it in, or 0."""
+    constrained: bool = field(default=False, compare=False)
+    """A grammar or the like restricts its reply. It is not known in an index before version 4."""
     branch: bool = field(default=False, compare=False)
     """It is not of the traffic, but goes on from within the reply to a request that is: its parent."""
 
@@ -50,7 +52,8 @@ class IndexedRequest:
     def of(cls, request: Request, recipe: Recipe, target: TargetSpec, replay: bool = False) -> Self:
         temperature = None if request.logged_reply else settled(request, recipe.generate, target).temperature
         place = request.key, request.conversation, request.split, request.weight, replay
-        return cls(*place, request.source, writing_system_of(request), temperature, request.time // DAY)
+        facts = request.source, writing_system_of(request), temperature, request.time // DAY
+        return cls(*place, *facts, constrained=any(map(constrains, request.constraints.items())))
 
 
 class Kind(NamedTuple):
@@ -64,6 +67,7 @@ class Kind(NamedTuple):
     temperature: float | None
     day: int = 0
     intake: int = 0
+    constrained: bool = False
     branch: bool = False
 
 
@@ -195,11 +199,12 @@ class Index:
         return positions(_stems(branches), _stems(self.own.keys))
 
     def with_branches(self, branches: Keys) -> "Index":
-        """`own`, and those of these whose parents it has. Each follows its parent, in the same conversation."""
+        """`own`, and those of these whose parents it trains on. Each follows its parent, in the same conversation."""
         own = self.own
         if not len(branches):
             return own
-        kept = (parents := self.parents(branches)) >= 0
+        parents = self.parents(branches)
+        kept = np.append(own.column(lambda kind: kind.split == "train"), False)[parents]
         rows = np.concatenate([np.arange(len(own)), parents[kept]])
         used, kind = np.unique(2 * own.kind[rows] + (np.arange(len(rows)) >= len(own)), return_inverse=True)
         kinds = [own.kinds[at // 2]._replace(branch=bool(at % 2)) for at in used]

@@ -52,11 +52,14 @@ def met_damage(run: StoredRun) -> bool:
 
 
 def index_for(run: Run, traffic: Index) -> Index:
-    """The requests that the run will have. Its branches stay until their traffic or their number changes."""
-    own, asked = _own_index(run, traffic), run.state.recipe.get("train", {}).get("branches")
-    if not (run.index.is_branch.any() and asked == run.recipe.train.branches and own == run.index.own):
-        return own
-    return run.index if own is run.index.own else own.with_branches(run.index.branches)
+    """The requests that the run will have. It keeps its branches, or takes those of `--from`."""
+    own, source, wanted = _own_index(run, traffic), run.source, run.recipe.train.branches
+    if run.index.is_branch.any() and wanted == run.state.recipe["train"]["branches"]:
+        return run.index if own is run.index.own else own.with_branches(run.index.branches)
+    if source and wanted is None and not (run.training_began or run.streams):
+        keys = source.index.branches
+        return own.with_branches(keys[source.journal.has(keys)])
+    return own
 
 
 def _own_index(run: Run, traffic: Index) -> Index:

@@ -111,7 +111,8 @@ def borrow(run: Run, source: StoredRun) -> None:
         if run.state.capture is None:
             run.state.capture, run.state.unchecked = source.state.capture, source.state.unchecked
     if run.forgotten:
-        gone = source.index.only(source.index.having(run.forgotten_keys)).with_branches(source.index.branches)
-        if run.store.has(keys := np.concatenate([run.forgotten_keys, gone.keys])).any():
+        theirs = source.index
+        gone = theirs.own.having(run.forgotten_keys)[theirs.parents(theirs.branches)]
+        if run.store.has(keys := np.concatenate([run.forgotten_keys, theirs.branches[gone]])).any():
             run.store.remove(keys)
     run.save()

@@ -11,7 +11,6 @@ from eagle_train.run.requests import Requests
 from eagle_train.sizing import estimate
 from eagle_train.stages.begin import borrow
 from eagle_train.stages.data import make_data, one_server
-from eagle_train.store.keys import Keys
 from eagle_train.training.defaults import branch_share
 
 DISK_SHARE = 0.5
@@ -20,45 +19,58 @@ DISK_SHARE = 0.5
 
 def _share(run: Run) -> float:
     recipe, tokens = run.recipe, splits.own_tokens(run)
-    if not (share := branch_share(recipe, run.spec, tokens)) or run.streams or not tokens:
+    if not tokens or not (share := branch_share(recipe, run.spec, tokens)):
+        return 0
+    if run.streams:
+        log.warning("Under store.max_gb, only replies whose states are stored get branches.")
         return share
     room = shutil.disk_usage(run.store.folder).free - estimate.weights_bytes(recipe, run.spec, run.target)
     fits = max(DISK_SHARE * room / (tokens * estimate.reply_token_bytes(recipe, run.spec)), 0)
     if fits < share:
         log.warning(
-            "The disk has room for %.1f tokens of branches for each reply token, and not %.1f.", fits, share
+            "The disk has room for %.1f tokens of branches for each reply token, not %.1f.", fits, share
         )
     return min(fits, share)
 
 
-def _chosen(run: Run, *, may_ask: bool) -> Keys:
-    """`--from` without traffic leaves the target alone, so it has only the branches that the other run made."""
-    if may_ask or not (source := run.source):
-        return planned(run, _share(run))
-    asked = run.recipe.train.branches
-    keys = source.index.branches if asked is None else planned(run, asked)
-    return keys[source.journal.has(keys)]
-
-
-def _add_branches(run: Run, *, may_ask: bool) -> None:
-    if not len(keys := _chosen(run, may_ask=may_ask)):
-        return
+def _choose(run: Run, *, may_ask: bool) -> None:
+    """`--from` without traffic leaves the target alone, so it has only branches that the other run made."""
+    keys, source = planned(run, _share(run)), run.source
+    if source and not may_ask:
+        keys = keys[source.journal.has(keys)]
     run.index = run.index.with_branches(keys)
+    run.save()  # The index first, or a kill could lose them.
+    run.state.branches_due = False
     run.save()
-    if run.source:
-        borrow(run, run.source)
+    if source and len(keys):
+        borrow(run, source)
     if count := int((status.unanswered(run) & run.index.is_branch).sum()):
         log.info(
             "The target also writes %s branches of the replies. train.branches=0 does without.", f"{count:,}"
         )
 
 
-def make_data_with_branches(run: Run, requests: Requests) -> None:
-    may_branch = not run.training_began and branch_share(run.recipe, run.spec, 0) > 0
-    asks_twice = may_branch and requests.has_prompts and (status.unanswered(run) & ~run.index.is_branch).any()
+def _needs_the_target(run: Run) -> bool:
+    """For the traffic itself."""
+    lacking = status.unanswered(run) | run.index.having(status.uncaptured(run))
+    return bool((lacking & ~run.index.is_branch).any())
+
+
+def make_data_with_branches(run: Run, requests: Requests, *, states: bool) -> None:
+    """Unless they are asked for, only a command that needs the target anyway adds branches."""
+    asks, state = _needs_the_target(run), run.state
+    asked_for = run.recipe.train.branches and not run.index.is_branch.any()
+    wanted = asks and requests.has_prompts and branch_share(run.recipe, run.spec, 0)
+    if (asked_for or wanted) and not run.training_began:
+        state.branches_due = True
+        run.save()
+    if not states:
+        make_data(run, requests, states=False)
+        return
+    asks_twice = asks and (state.branches_due or run.index.is_branch.any())
     with one_server(run, run.all_layers) if asks_twice else nullcontext():
         make_data(run, requests, states=True)
-        if not (run.training_began or run.index.is_branch.any()):
-            _add_branches(run, may_ask=requests.has_prompts)
+        if state.branches_due:
+            _choose(run, may_ask=requests.has_prompts)
         if run.index.is_branch.any():
             make_data(run, Branches(run), states=True)

@@ -139,8 +139,10 @@ def _keep(
     awaited: type,
 ) -> list[Skip]:
     def blame(key: str) -> str | None:
-        """One odd conversation is one fault, and a request that was skipped before is no news."""
-        return None if key in run.skipped else run.index.find(key).conversation
+        """One odd conversation is one fault, but a branch's has had its reply. One that was skipped before is no news."""
+        if key in run.skipped:
+            return None
+        return key if (request := run.index.find(key)).branch else request.conversation
 
     skips, watched = [], watch_faults(results, awaited, blame)
     total = max(count, len(run.index.branches if label == "Branching" else run.index.own))

@@ -107,6 +107,11 @@ class FeatureStore(Samples):
         """Its aux states are read, and checked, only when they are sliced. Any thread may do this."""
         return self._states.features(self.record(key))
 
+    def top_logprobs(self, key: str) -> Tensor:
+        """[G, K], without reading the states."""
+        record = self.record(key)
+        return self._shards.read(record.shard, self._states.extents(record)["top_logprobs"])
+
     def read(self, key: str) -> Features:
         features = self.open(key)
         return replace(features, aux=tuple(piece[:] for piece in features.aux))

@@ -79,13 +79,17 @@ def _inner_weights(spec: HeadSpec) -> int:
     return sum(weight.numel() for weight in meta_head(spec).inner().values())
 
 
+def enough_tokens(spec: HeadSpec) -> float:
+    return ENOUGH_A_WEIGHT * _inner_weights(spec)
+
+
 def branch_share(recipe: Recipe, spec: HeadSpec, own_tokens: float) -> float:
     """The most tokens of branches for each of the traffic's. Whoever sets the epochs or a disk cap has a budget."""
     if recipe.train.branches is not None:
         return recipe.train.branches
     if recipe.head.init or recipe.train.epochs is not None or recipe.store.max_gb is not None:
         return 0.0
-    return max(0.0, min(MOST_BRANCHES, ENOUGH_A_WEIGHT * _inner_weights(spec) / max(own_tokens, 1) - 1))
+    return max(0.0, min(MOST_BRANCHES, enough_tokens(spec) / max(own_tokens, 1) - 1))
 
 
 def _for_a_new_head(

@@ -2,17 +2,23 @@
 
 import shutil
 from collections import namedtuple
+from contextlib import contextmanager
 from itertools import islice
 
 import pytest
 import torch
 
 import eagle_train
+from eagle_train.records import Skip
 from eagle_train.run import splits
 from eagle_train.run.folder import StoredRun
 from eagle_train.run.index import branch_position
+from eagle_train.stages import data as data_stage
+from eagle_train.store import shards as shard_files
 from eagle_train.store import upkeep
+from eagle_train.store.features import FeatureStore
 from eagle_train.store.keys import as_text
+from eagle_train.teacher import choose
 from eagle_train.teacher.embedded import EmbeddedTeacher
 from tests.support import refreshing, tiny
 from tests.support.mock_server import Mock, serving
@@ -149,6 +155,8 @@ def test_they_leave_room_on_a_small_disk(options, branched, tmp_path, monkeypatc
 def test_plan_bounds_their_cost(branched, options, target, traffic):
     planned, made = eagle_train.plan(sample=60, **options)["estimates"], branched[1]["data"]["branch_tokens"]
     assert made <= planned["branch_tokens"] < 2.5 * made
+    unmeasured = eagle_train.plan(target=target, traffic=traffic)["estimates"]
+    assert unmeasured["reply_tokens"] > 20_000 and made <= unmeasured["branch_tokens"] < 5000
     shown = cli(
         "plan", "--target", target, "--traffic", traffic, "--max-tokens", LIMIT, "--sample", 60
     ).stdout
@@ -237,10 +245,12 @@ def test_forget_erases_a_conversations_branches_and_keeps_the_others(options, co
     assert len(StoredRun(copy).journal) == len(StoredRun(copy).index)
 
 
-def test_a_refresh_replays_them_and_a_new_target_drops_them(copy, tmp_path, asked):
-    before = families(copy)
+def test_a_refresh_replays_them_and_a_new_target_drops_them(copy, tmp_path, asked, monkeypatch):
+    before, opened, open_sample = families(copy), set(), FeatureStore.open
+    monkeypatch.setattr(FeatureStore, "open", lambda self, key: opened.add(key) or open_sample(self, key))
     refreshing.refresh(copy, refreshing.logs(tmp_path, 5), force=True, epochs=1)
     assert families(copy) == before and len(asked) == 160
+    assert len(opened & {branch.key for _, branch in before}) > len(before) / 2
     asked.clear()
     refreshing.refresh(copy, target=tiny.save_llama(tmp_path / "next", seed=1), epochs=1)
     assert not families(copy) and len(asked) == len(StoredRun(copy).journal) == 220
@@ -270,3 +280,91 @@ def test_no_branch_is_asked_for_past_the_context(tmp_path, target):
         len(parent.prompt) + branch_position(branch.key, parent.key) + 1 == len(branch.prompt)
         for parent, branch in found
     )
+
+
+def test_ample_traffic_pays_nothing(target, tmp_path):
+    """This head has enough at about 4,300 tokens."""
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(480, seed=1))
+    options = {"target": target, "traffic": traffic, "max_tokens": LIMIT}
+    ample = eagle_train.capture(out=tmp_path / "ample", **options)["data"]
+    assert ample["branches"] == 0 and len(StoredRun(tmp_path / "ample").journal) == 480
+    wider = {"head.intermediate_size": 384}
+    assert eagle_train.capture(out=tmp_path / "scarce", settings=wider, **options)["data"]["branches"] > 0
+
+
+def test_stage_by_stage_gives_those_of_one_command(branched, options, tmp_path):
+    assert eagle_train.regenerate(out=tmp_path, **options)["data"]["branches"] == 0
+    eagle_train.capture(out=tmp_path, **options)
+    assert families(tmp_path) == families(branched[0])
+
+
+def test_a_command_that_needs_no_target_for_the_traffic_adds_none(options, tmp_path, asked):
+    eagle_train.capture(out=tmp_path / "run", epochs=3, **options)
+    asked.clear()
+    for more in {"out": tmp_path / "run"}, {"out": tmp_path / "new", "from_run": tmp_path / "run"}:
+        assert eagle_train.capture(**more, **options)["data"]["branches"] == 0 and not asked
+
+
+def test_from_takes_none_of_a_reply_that_it_holds_out_or_under_a_cap(branched, options, tmp_path):
+    settings = {"traffic.held_out_share": 0.4}
+    eagle_train.capture(from_run=branched[0], out=tmp_path / "run", settings=settings, **options)
+    run, kept = StoredRun(tmp_path / "run"), families(tmp_path / "run")
+    assert kept == [pair for pair in families(branched[0]) if run.index.find(pair[0].key).split == "train"]
+    assert 0 < len(kept) < len(families(branched[0])) / 2
+    capped = eagle_train.capture(from_run=branched[0], out=tmp_path / "capped", settings={"store.max_gb": 1})
+    assert capped["data"]["branches"] == 0
+
+
+def test_they_keep_a_requests_limit_and_temperature_and_leave_a_grammar_alone(target, tmp_path):
+    own = [{"max_tokens": 9}, {"temperature": 2.0}, {"response_format": {"type": "json_object"}}]
+    rows = [row | own[at % 3] for at, row in enumerate(tiny.conversations(45))]
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", rows)
+    eagle_train.capture(target=target, traffic=traffic, out=tmp_path / "run", max_tokens=LIMIT)
+    run, model, by_kind = StoredRun(tmp_path / "run"), tiny.load(target), [[], [], []]
+    for parent, branch in families(run.folder):
+        by_kind[int(run.index.find(parent.key).conversation.removeprefix("c0-")) % 3].append((parent, branch))
+    assert max(len(branch.tokens) - len(parent.prompt) for parent, branch in by_kind[0] if parent.cut) == 9
+    assert any(branch.reply[:3] != tiny.greedy(model, branch.prompt, 3) for _, branch in by_kind[1])
+    assert not by_kind[2]
+
+
+def test_a_target_that_fails_on_all_of_them_stops_the_run(options, tmp_path, monkeypatch):
+    generate = EmbeddedTeacher.generate
+
+    def failing(self, requests):
+        requests = list(requests)
+        faults = (Skip(each.key, "the server fails", permanent=False) for each in requests)
+        return faults if requests[0].rendered else generate(self, requests)
+
+    monkeypatch.setattr(EmbeddedTeacher, "generate", failing)
+    with pytest.raises(eagle_train.EagleTrainError, match="latest requests failed"):
+        eagle_train.capture(out=tmp_path, settings={"train.branches": 30}, **options)
+
+
+def test_a_launched_server_starts_once(options, target, tmp_path, monkeypatch):
+    starts = []
+
+    @contextmanager
+    def launched(*_):
+        (tmp_path / "states").mkdir(exist_ok=True)
+        with serving(Mock(target, tmp_path / "states")) as server:
+            starts.append(server.url)
+            yield server.url
+
+    eagle_train.regenerate(out=tmp_path / "run", limit=12, **options)
+    shutil.rmtree(tmp_path / "run/features")
+    for module in data_stage, choose:
+        monkeypatch.setattr(module, "managed_server", launched)
+    made = eagle_train.capture(out=tmp_path / "run", limit=12, settings={"server.launch": True}, **options)
+    assert made["data"]["branches"] > 0 and len(starts) == 1
+
+
+def test_under_a_refreshs_cap_they_leave_before_any_conversation(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_files, "SHARD_BYTES", 50_000)
+    made = eagle_train.distill(out=tmp_path, **options)["data"]
+    refreshing.refresh(
+        tmp_path, options["traffic"], settings={"refresh.max_gb": 0.85 * made["stored_bytes"] / 1e9}
+    )
+    run = StoredRun(tmp_path)
+    assert len(run.index.own) == 60 and 0 < len(run.index.branches) < made["branches"]
+    assert run.store.size() <= 0.85 * made["stored_bytes"]

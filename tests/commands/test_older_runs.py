@@ -8,6 +8,7 @@ Each archive holds a run on a tiny random target, made by the last release of it
   `SamplingParams` at 0.7, and its release answered them greedily. `@ROOT@` stands for the archive's folder.
 - `run-2-stopped.tar.xz` is of the same release, and got SIGTERM in step 10 of 32. Beside it lie the head of the
   same run without that signal, and what that release's `eval` said of the head.
+- `run-3.tar.xz` has version 3 of `index.json`, and took the default epochs on scarce traffic. It lacks its head.
 """
 
 import json
@@ -118,6 +119,17 @@ def test_a_run_that_was_stopped_goes_on_to_the_head_of_its_release(tmp_path, cap
     ours, theirs = (load_file(folder / "head/model.safetensors") for folder in (stopped, tmp_path))
     # Another processor may round a bfloat16 weight the other way.
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=2**-7)
+
+
+def test_a_run_that_began_without_branches_gets_none(tmp_path):
+    old = unpacked("run-3.tar.xz", tmp_path)
+    theirs = last_checkpoint(old)
+    max(old.glob("checkpoints/step-*")).rename(tmp_path / "last")
+    options = {"target": tmp_path / "target", "traffic": tmp_path / "traffic.jsonl", "settings": SETTINGS}
+    assert eagle_train.train(out=old, **options)["data"]["branches"] == 0
+    torch.testing.assert_close(last_checkpoint(old), theirs, atol=2e-4, rtol=1e-3)
+    options["settings"] = SETTINGS | {"train.branches": 3}
+    assert eagle_train.capture(out=tmp_path / "new", from_run=old, **options)["data"]["branches"] > 0
 
 
 def test_the_head_of_a_release_is_accepted_as_it_was(tmp_path):

@@ -107,6 +107,12 @@ def assert_equals_transformers(folder, model):
             torch.testing.assert_close(features.log_norm, logits[reply].logsumexp(-1), rtol=0, atol=1e-3)
 
 
+def test_branches_are_the_targets_own_on_a_server_too(servers, model, long_traffic, tmp_path):
+    options = {"target": model, "traffic": long_traffic, "max_tokens": 24, "server": servers["extraction"]}
+    assert eagle_train.capture(out=tmp_path, **options)["data"]["branches"] > 11
+    assert_equals_transformers(tmp_path, model)
+
+
 @pytest.mark.parametrize(
     ("which", "settings", "mode"),
     [

@@ -46,7 +46,8 @@ def _opened(pool: Run, ledger: Ledger) -> Run:
         "head.init": ledger.current,
         "refresh.draft_vocab_size": pool.recipe.refresh.draft_vocab_size,
     }
-    if not (begun.training_began and begun.state.stages["training"] == wanted["training"]):
+    unset = dict.fromkeys(wanted["training"])  # An earlier release lacked some keys.
+    if not (begun.training_began and unset | begun.state.stages["training"] == wanted["training"]):
         if begun.training_began:
             log.warning("%s was begun with other settings, so its training starts again.", folder)
         remove(folder)

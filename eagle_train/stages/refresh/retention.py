@@ -45,9 +45,13 @@ def excess(pool: StoredRun, settings: RefreshSettings) -> float:
 
 
 def _over_the_cap(pool: StoredRun, settings: RefreshSettings) -> Mask:
-    """Only a whole shard gives its room back. A refresh stores its held-out requests first, and they leave last."""
+    """Only a whole shard gives its room back. Branches leave first. A refresh stores its held-out requests
+    first, and they leave last."""
     index, rows = pool.index, np.zeros(len(pool.index), bool)
-    if over := excess(pool, settings):
+    if (over := excess(pool, settings)) and index.is_branch.any():
+        rows[index.is_branch] = pool.store.in_oldest_shards(index.branches, over)
+        return rows if rows.any() else index.is_branch
+    if over:
         trained = index.count(
             lambda kind: kind.split == "train" and kind.intake, pool.holdings.captured
         ).keys() - {0}
@@ -57,10 +61,10 @@ def _over_the_cap(pool: StoredRun, settings: RefreshSettings) -> Mask:
 
 
 def trim(pool: StoredRun, settings: RefreshSettings, seen: Seen) -> None:
-    before, rows = len(pool.index), too_old(pool, settings)
+    before, rows = len(pool.index.own), too_old(pool, settings)
     while rows.any() or (rows := _over_the_cap(pool, settings)).any():
         seen.add(pool.index.only(rows))
         retire(pool, rows)
         rows = np.zeros(len(pool.index), bool)
-    if left := before - len(pool.index):
-        log.info("%s old requests have left the run, and %s stay.", f"{left:,}", f"{len(pool.index):,}")
+    if left := before - len(pool.index.own):
+        log.info("%s old requests have left the run, and %s stay.", f"{left:,}", f"{len(pool.index.own):,}")
