@@ -49,13 +49,13 @@ class Check:
         self.results: list[dict] = []
         self.target, self.head = ("--target", folder / "target"), folder / "zero/head"
 
-    def python(self, *arguments: object) -> tuple[str, str, str]:
+    def python(self, *arguments: object, **more: str) -> tuple[str, str, str]:
         """Its output, its messages, and what went wrong. Ranks end with their parent, so none outlives the limit."""
         limit = min(self.started + self.seconds - time.monotonic(), MOST_OF_THE_TIME * self.seconds)
         if limit <= 0:
             return "", "", "not run: no time was left"
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        variables = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+        variables = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"} | more
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
             try:
                 command = [sys.executable, *map(str, arguments)]
@@ -67,8 +67,10 @@ class Check:
             output, messages = out.read(), err.read()
         return output, messages, problem and f"{problem}: {messages[-3000:]}"
 
-    def command(self, *arguments: object) -> dict:
-        output, messages, problem = self.python("-m", "eagle_train", *arguments, "--json", "--debug")
+    def command(self, *arguments: object, **variables: str) -> dict:
+        output, messages, problem = self.python(
+            "-m", "eagle_train", *arguments, "--json", "--debug", **variables
+        )
         assert not problem, problem + output[-1000:]
         assert " is off" not in messages and "on the CPU" not in messages, messages
         return json.loads(output)
@@ -105,6 +107,9 @@ class Check:
     def losses(self, run: str) -> list[float]:
         return [json.loads(line)["loss"] for line in (self.folder / run / "metrics.jsonl").open()]
 
+    def apart(self, one: str, other: str) -> float:
+        return max(abs(a / b - 1) for a, b in zip(self.losses(one), self.losses(other), strict=True))
+
 
 def target(check: Check) -> dict:
     *_, problem = check.python("-c", MAKE_THE_TARGET, check.folder)
@@ -135,7 +140,7 @@ def one_process(check: Check) -> dict:
     if not check.head.exists():
         check.head = check.folder / "alone/head"
     check.command("train", "--from", check.folder / "zero", "--nproc", 1, "--out", check.folder / "alone")
-    apart = max(abs(a / b - 1) for a, b in zip(check.losses("zero"), check.losses("alone"), strict=True))
+    apart = check.apart("zero", "alone")
     assert apart < (0.03 if GPU else 0.001), f"its losses and ZeRO's are {apart:.2%} apart"
     return {"losses_apart": apart}
 
@@ -164,12 +169,18 @@ def generate(check: Check) -> dict:
 
 
 def block_draft(check: Check, kind: str, *options: object) -> dict:
-    """On the states that `distill` stored. Its report scores the draft."""
+    """On the states that `distill` stored. Its report scores the draft. Single steps are noisy, so a CPU repeats them."""
     source, out = ("--from", check.folder / "zero"), ("--out", check.folder / kind)
     report = check.command("distill", *source, *out, f"--set=head.kind={kind}", "--epochs", 1, *options)
-    losses = check.losses(kind)
-    assert losses[-1] < losses[0], losses
-    return {"acceptance_length": report["acceptance_length"], "steps": len(losses)}
+    losses, third = check.losses(kind), len(check.losses(kind)) // 3
+    assert sum(losses[-third:]) < sum(losses[:third]), losses
+    result = {"acceptance_length": report["acceptance_length"], "steps": len(losses)}
+    if GPU:
+        again = "--from", check.folder / kind, "--out", check.folder / f"{kind}-cpu"
+        check.command("train", *again, CUDA_VISIBLE_DEVICES="")
+        result["losses_apart"] = apart = check.apart(kind, f"{kind}-cpu")
+        assert apart < 0.03, f"its losses and a CPU's are {apart:.2%} apart"
+    return result
 
 
 def mtp_layer(check: Check) -> dict:
