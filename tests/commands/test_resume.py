@@ -51,10 +51,9 @@ def test_killed_while_regenerating(target, tmp_path, work):
     assert len(answered) < 200 and len(answered - stored) <= 1
 
     tiny.write_traffic(traffic, list(tiny.conversations(200))[::-1])
-    assert (
-        eagle_train.capture(target=target, traffic=traffic, out=out, max_tokens=24)["data"]["captured"] == 200
-    )
-    assert len(work["generate"]) == 200 - len(answered) and answered.isdisjoint(work["generate"])
+    data = eagle_train.capture(target=target, traffic=traffic, out=out, max_tokens=24)["data"]
+    assert data["captured"] == 200 and data["branches"] > 0 and answered.isdisjoint(work["generate"])
+    assert len(work["generate"]) == 200 - len(answered) + data["branches"]
     assert set(work["capture"]) == answered - stored
 
 

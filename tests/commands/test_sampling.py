@@ -11,7 +11,7 @@ import eagle_train
 from eagle_train.records import Sampling
 from eagle_train.target.sampling import server_defaults
 from tests.support import tiny
-from tests.support.runs import SMALL, cli, codes, replies_of
+from tests.support.runs import SMALL, cli, codes, own_replies_of
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_the_mix_is_printed_first_and_reported(plain, tmp_path):
     )
     assert "20 at 1.0" in (out / "report.html").read_text()
     model = tiny.load(plain)
-    greedy = [row["reply"] == tiny.greedy(model, row["prompt"], 8) for row in replies_of(out)]
+    greedy = [row["reply"] == tiny.greedy(model, row["prompt"], 8) for row in own_replies_of(out)]
     assert sum(greedy) == 10
 
 

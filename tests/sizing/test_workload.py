@@ -145,7 +145,8 @@ def test_requests_that_will_be_skipped_take_no_steps_away(run, target, tmp_path,
     )
     for init in (None, run / "head"):
         estimates = eagle_train.plan(target=target, traffic=log, init=init, max_tokens=4)["estimates"]
-        assert (estimates["reply_tokens"], estimates["steps"]) == (4 * usable, bool(usable))
+        steps = 0 if not usable else 1 if init else 2  # A new head also trains on branches.
+        assert (estimates["reply_tokens"], estimates["steps"]) == (4 * usable, steps)
 
 
 @pytest.mark.parametrize("weight", [0.5, 4])

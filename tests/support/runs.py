@@ -131,6 +131,12 @@ def replies_of(folder):
     return [vars(journal.read(key)) for key in journal]
 
 
+def own_replies_of(folder):
+    """Without the branches."""
+    index = StoredRun(folder).index
+    return [row for row in replies_of(folder) if not index.find(row["key"]).branch]
+
+
 def shards(folder):
     return sorted(folder.rglob("*.shard"))
 

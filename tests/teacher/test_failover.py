@@ -102,7 +102,8 @@ def test_at_the_defaults_a_hung_server_loses_its_requests_within_a_minute(serve,
     traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(80))
     options = {"target": target, "traffic": traffic, "out": tmp_path / "run", "max_tokens": 4}
     data = eagle_train.capture(server=[hung.url, healthy.url], **options)["data"]
-    assert (data["captured"], data["skipped"]) == (80, {}) and len(healthy.prompts) == 1 + 80
+    assert (data["captured"], data["skipped"]) == (80, {})
+    assert len(healthy.prompts) == 1 + 80 + 1 + data["branches"]  # Each pass begins with a probe.
     assert max(later - earlier for earlier, later in pairwise(times)) < 60
     assert f"{hung.url} is set aside" in caplog.text and f"{healthy.url} is set" not in caplog.text
 

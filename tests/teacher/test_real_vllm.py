@@ -187,7 +187,7 @@ def test_our_connector_leaves_out_a_history_that_the_client_has(servers, model, 
     traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.sessions(3))
     options = {"target": model, "traffic": traffic, "out": tmp_path / "run", "max_tokens": 8}
     data = eagle_train.capture(server=servers["extraction"], **options)["data"]
-    assert len(rows) == 12 and sum(rows) < 0.6 * data["prompt_tokens"]
+    assert len(rows) == 12 + data["branches"] and sum(rows[:12]) < 0.6 * data["prompt_tokens"]
     assert_equals_transformers(tmp_path / "run", model)
 
 
@@ -204,7 +204,7 @@ def test_any_of_many_stop_strings_ends_a_reply_where_vllm_would(servers, states,
         journal = {row["key"]: row["reply"] for row in replies_of(tmp_path / name)}
         return [
             journal[row.key]
-            for row in sorted(StoredRun(tmp_path / name).index, key=lambda row: row.conversation)
+            for row in sorted(StoredRun(tmp_path / name).index.own, key=lambda row: row.conversation)
         ]
 
     tokenizer, whole = tiny.transformers.AutoTokenizer.from_pretrained(model), replies("whole", [None] * 6)

@@ -14,7 +14,7 @@ from eagle_train.errors import InputError
 from eagle_train.run.folder import StoredRun
 from eagle_train.traffic.skips import REASONS
 from tests.support import tiny, vllm
-from tests.support.runs import codes, replies_of
+from tests.support.runs import codes, own_replies_of
 
 pytestmark = vllm.needs_vllm
 CHAT = "/v1/chat/completions"
@@ -127,7 +127,7 @@ def day(model, tmp_path_factory):
 
 
 def regenerated(run):
-    return {tuple(row["prompt"]): row for row in replies_of(run)}
+    return {tuple(row["prompt"]): row for row in own_replies_of(run)}
 
 
 def test_the_log_gives_exactly_the_requests_with_the_ids_that_were_served(day, model, tmp_path):

@@ -65,8 +65,9 @@ def test_the_stock_connector_gives_the_same_states(run, target, traffic, tmp_pat
                 out=tmp_path / "other", server=urls, settings={"head.aux_layers": [2, 3, 5]}, **options
             )
     served, embedded = StoredRun(tmp_path / "run").store, StoredRun(run).store
-    assert len(served) == 10 and not list((tmp_path / "states").iterdir())
-    for key in served:
+    own = [row.key for row in StoredRun(tmp_path / "run").index.own]
+    assert len(own) == 10 < len(served) and not list((tmp_path / "states").iterdir())
+    for key in own:
         ours, theirs = served.read(key), embedded.read(key)
         torch.testing.assert_close(
             (torch.cat(ours.aux), ours.final), (torch.cat(theirs.aux), theirs.final), atol=1e-4, rtol=2**-7

@@ -104,8 +104,9 @@ def test_a_server_that_dies_loses_no_reply_and_none_is_asked_twice(serve, captur
     with pytest.raises(EagleTrainError, match="stopped answering"):
         capture(first, count=30, concurrency=1, timeout=2)
     assert len(replies_of(tmp_path / "run")) == 12
-    assert capture(second, count=30)["captured"] == 30
-    assert len(second.prompts) == 1 + 18 and set(first.prompts[1:]).isdisjoint(second.prompts)
+    data = capture(second, count=30)
+    assert data["captured"] == 30 and set(first.prompts[1:]).isdisjoint(second.prompts)
+    assert len(second.prompts) == 1 + 18 + 1 + data["branches"]  # Each pass begins with a probe.
 
 
 def test_the_other_servers_take_over_from_one_that_dies(serve, capture, caplog):

@@ -98,7 +98,7 @@ def test_distill_warns_before_the_target_is_asked_and_again_before_training(
         "train.optimizer": "adamw",
     }  # Nothing for a second rank to do.
     options = {"target": target, "traffic": traffic, "nproc": 2, "settings": settings}
-    for stage, early in (("commands.distill.make_data", [True]), ("stages.fit.start_ranks", [True, False])):
+    for stage, early in (("stages.branch.make_data", [True]), ("stages.fit.start_ranks", [True, False])):
         caplog.clear()
         with monkeypatch.context() as patch, pytest.raises(Reached):
             patch.setattr(f"eagle_train.{stage}", stop)
