@@ -24,6 +24,20 @@ def _messages_reach_caplog():
     log.setLevel(logging.NOTSET)
 
 
+@pytest.fixture
+def asked(monkeypatch):
+    """The keys of the requests that reach the teacher in this process."""
+    from eagle_train.teacher.embedded import EmbeddedTeacher
+
+    keys, generate = [], EmbeddedTeacher.generate
+    monkeypatch.setattr(
+        EmbeddedTeacher,
+        "generate",
+        lambda self, requests: generate(self, (keys.append(r.key) or r for r in requests)),
+    )
+    return keys
+
+
 @pytest.fixture(scope="session")
 def families():
     if not (shared := os.environ.get("EAGLE_TRAIN_SHARED")):

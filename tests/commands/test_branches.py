@@ -1,5 +1,6 @@
 """On scarce traffic, the target also writes branches of its replies."""
 
+import json
 import shutil
 from collections import namedtuple
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from eagle_train.store.features import FeatureStore
 from eagle_train.store.keys import as_text
 from eagle_train.teacher import choose
 from eagle_train.teacher.embedded import EmbeddedTeacher
+from eagle_train.training.loop import Trainer
 from tests.support import refreshing, tiny
 from tests.support.mock_server import Mock, serving
 from tests.support.runs import assert_similar_training, cli, last_checkpoint, shards
@@ -44,18 +46,6 @@ def branched(options, tmp_path_factory):
 @pytest.fixture
 def copy(branched, tmp_path):
     return shutil.copytree(branched[0], tmp_path / "run")
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """The keys of the requests that the target answers."""
-    keys, generate = [], EmbeddedTeacher.generate
-    monkeypatch.setattr(
-        EmbeddedTeacher,
-        "generate",
-        lambda self, requests: generate(self, (keys.append(r.key) or r for r in requests)),
-    )
-    return keys
 
 
 def families(folder):
@@ -368,3 +358,18 @@ def test_under_a_refreshs_cap_they_leave_before_any_conversation(options, tmp_pa
     run = StoredRun(tmp_path)
     assert len(run.index.own) == 60 and 0 < len(run.index.branches) < made["branches"]
     assert run.store.size() <= 0.85 * made["stored_bytes"]
+
+
+def test_a_refresh_that_a_release_without_the_key_stopped_goes_on(run, tmp_path, monkeypatch, caplog):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    folder, logs = refreshing.copy_of(run, tmp_path), refreshing.logs(tmp_path, 5)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "run", stop)
+        refreshing.refresh(folder, logs, force=True, epochs=1)
+    state = json.loads((path := folder / "generations/2/run.json").read_text())
+    del state["stages"]["training"]["train.branches"]
+    path.write_text(json.dumps(state))
+    assert refreshing.refresh(folder, logs, force=True, epochs=1)["after"] > 1
+    assert "begun with other settings" not in caplog.text

@@ -16,7 +16,6 @@ from eagle_train.records import Sampling
 from eagle_train.run.folder import StoredRun, locked
 from eagle_train.runtime.speculate import Drafting, Generation, speculate
 from eagle_train.target.model import TargetModel
-from eagle_train.teacher.embedded import EmbeddedTeacher
 from eagle_train.training.backend import Backend
 from eagle_train.training.loop import Trainer
 from tests.support import tiny
@@ -36,18 +35,6 @@ from tests.support.runs import (
 @pytest.fixture
 def copy(run, tmp_path):
     return shutil.copytree(run, tmp_path / "copy")
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """The keys of the requests that reach the teacher."""
-    keys, generate = [], EmbeddedTeacher.generate
-    monkeypatch.setattr(
-        EmbeddedTeacher,
-        "generate",
-        lambda self, requests: generate(self, (keys.append(r.key) or r for r in requests)),
-    )
-    return keys
 
 
 def test_a_run_leaves_a_head_a_report_and_a_serve_command(run, target):
