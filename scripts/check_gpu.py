@@ -172,7 +172,8 @@ def block_draft(check: Check, kind: str, *options: object) -> dict:
     """On the states that `distill` stored. Its report scores the draft. Single steps are noisy, so a CPU repeats them."""
     source, out = ("--from", check.folder / "zero"), ("--out", check.folder / kind)
     report = check.command("distill", *source, *out, f"--set=head.kind={kind}", "--epochs", 1, *options)
-    losses, third = check.losses(kind), len(check.losses(kind)) // 3
+    losses = check.losses(kind)
+    third = len(losses) // 3
     assert sum(losses[-third:]) < sum(losses[:third]), losses
     result = {"acceptance_length": report["acceptance_length"], "steps": len(losses)}
     if GPU:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-os.environ["CUDA_VISIBLE_DEVICES"] = (
-    ""  # The oracles are exact in float32. `scripts/check_gpu.py` tests a GPU.
-)
+# The oracles are exact in float32. `scripts/check_gpu.py` tests a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["EAGLE_TRAIN_DEPLOY_KEY"] = secrets.token_hex(16)

@@ -21,7 +21,8 @@ def _rows(run: StoredRun, split: Split, replay: bool) -> NDArray[np.intp]:
     """A reply of one token has nothing to draft."""
     chosen = run.index.column(lambda kind: (kind.split, kind.replay) == (split, replay))
     rows = np.flatnonzero(chosen & run.usable() & (run.holdings.reply_tokens > 1))
-    return rows[_alone(run, rows).argsort(kind="stable")]
+    alone = _alone(run, rows)
+    return np.concatenate([rows[~alone], rows[alone]]) if alone.any() else rows
 
 
 def _alone(run: StoredRun, rows: NDArray[np.intp]) -> Mask:
@@ -32,8 +33,8 @@ def _alone(run: StoredRun, rows: NDArray[np.intp]) -> Mask:
 def _examples(run: StoredRun, rows: NDArray[np.intp]) -> Examples:
     index, held = run.index, run.holdings
     weight = index.column(lambda kind: kind.weight, np.float64)[rows]
-    unused = index.conversation.max(initial=0) + 1 + rows
-    conversation = np.where(_alone(run, rows), unused, index.conversation[rows]).astype(np.int32)
+    conversation, alone = index.conversation[rows], _alone(run, rows)
+    conversation[alone] = index.conversation.max(initial=0) + 1 + rows[alone]
     return Examples(
         index.keys[rows],
         conversation,

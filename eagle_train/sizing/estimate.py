@@ -24,16 +24,21 @@ def aux_bytes(recipe: Recipe, spec: HeadSpec) -> int:
     return width + 2 * width // math.gcd(width, BLOCK) if recipe.store.dtype == "int8" else 2 * width
 
 
+def _teacher_bytes(spec: HeadSpec) -> int:
+    """Of a reply's token: the final state, the top token with its log-probability, and the normaliser."""
+    return 2 * spec.target_hidden_size + 12
+
+
 def data_bytes(recipe: Recipe, workload: Workload, spec: HeadSpec, stored: int = 0) -> int:
     """What the store and the journal gain, where the store has `stored` bytes already."""
     rows = workload.distinct_prompt_tokens + workload.reply_tokens - workload.requests
     ids = BYTES_AN_ID * (rows + workload.requests) + BYTES_A_REQUEST * workload.requests
-    states = aux_bytes(recipe, spec) * rows + (2 * spec.target_hidden_size + 12) * workload.reply_tokens
+    states = aux_bytes(recipe, spec) * rows + _teacher_bytes(spec) * workload.reply_tokens
     return int(min(states, recipe.store.half_cap - stored)) + ids
 
 
 def reply_token_bytes(recipe: Recipe, spec: HeadSpec) -> int:
-    return aux_bytes(recipe, spec) + 2 * spec.target_hidden_size + 12 + BYTES_AN_ID
+    return aux_bytes(recipe, spec) + _teacher_bytes(spec) + BYTES_AN_ID
 
 
 def _branch_share(recipe: Recipe, spec: HeadSpec, tokens: float) -> float:

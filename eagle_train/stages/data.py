@@ -101,15 +101,22 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
         held_out = run.index.column(lambda kind: kind.split != "train" and run.streams)
         parts = (part for part in (unanswered & held_out, unanswered & ~held_out) if part.any())
         answers = (answer for part in parts for answer in teacher.generate(requests.among(run.index, part)))
-        label = "Branching" if requests.are_branches else "Regenerating"
-        skips = _keep(run, answers, layers, label, count, Sample) if count else []
+        own = len(run.index.own)
+        label, total = ("Branching", len(run.index) - own) if requests.are_branches else ("Regenerating", own)
+        skips = _keep(run, answers, layers, label, count, total, Sample) if count else []
         if states:
             lost, keys = run.store.lost(), status.uncaptured(run)
             keys = keys[positions(keys, as_keys(skip.key for skip in skips)) < 0]
             if count := len(lost) + len(keys):
                 asked = chain(as_text(lost), takewhile(lambda _: not run.store.full, as_text(keys)))
                 skips += _keep(
-                    run, teacher.capture(map(run.journal.read, asked)), layers, "Capturing", count, Features
+                    run,
+                    teacher.capture(map(run.journal.read, asked)),
+                    layers,
+                    "Capturing",
+                    count,
+                    max(count, own),
+                    Features,
                 )
     return skips
 
@@ -136,6 +143,7 @@ def _keep(
     layers: tuple[int, ...],
     label: str,
     count: int,
+    total: int,
     awaited: type,
 ) -> list[Skip]:
     def blame(key: str) -> str | None:
@@ -145,7 +153,6 @@ def _keep(
         return key if (request := run.index.find(key)).branch else request.conversation
 
     skips, watched = [], watch_faults(results, awaited, blame)
-    total = max(count, len(run.index.branches if label == "Branching" else run.index.own))
     with track(label, total, "requests", total - count) as advance, closing(watched):
         for result in watched:
             if isinstance(result, Sample):
