@@ -178,6 +178,10 @@ class Features:
     layers: tuple[int, ...] = ()
     """Those in `aux`, where they may be more than one head's."""
 
+    @property
+    def reply_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
     def aux_rows(self, start: int, stop: int) -> list[Tensor]:
         """The pieces of `aux`, cut to a range of positions. There is at least one."""
         pieces = []

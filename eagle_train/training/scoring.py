@@ -36,7 +36,7 @@ def total(scores: Iterable[Scored], k: int) -> Acceptance:
 def batches(samples: Iterable[Features]) -> Iterator[list[Features]]:
     batch: list[Features] = []
     for sample in samples:
-        if len(sample.tokens) - sample.prompt_length < 2:
+        if sample.reply_length < 2:
             continue
         if batch and sum(len(member.tokens) for member in (*batch, sample)) > BATCH_TOKENS:
             yield batch
@@ -57,7 +57,7 @@ def score_together(
         right = (drafts == labels) & batch.has_label(k)
         runs[k] = right.long().cumprod(0).sum(0).cpu().split(batch.lengths)
     first, agrees = (x.cpu().split(batch.lengths) for x in (drafts[0], drafts[0] == batch.top_ids[:, 0]))
-    lengths = {each.key: (each.prompt_length, len(each.tokens) - each.prompt_length) for each in members}
+    lengths = {each.key: (each.prompt_length, each.reply_length) for each in members}
     for at, key in enumerate(batch.keys):
         rounds = {k: play_rounds(runs[k][at].tolist()) for k in ks}
         prompt, reply = lengths[key]

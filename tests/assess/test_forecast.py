@@ -108,13 +108,21 @@ def test_the_estimate_is_at_the_users_load(forecasts):
     assert heavy["savings"]["gpu_hours_per_million_tokens"] < 0 and heavy["savings"]["payback_tokens"] is None
 
 
-def test_savings_and_payback_by_hand(forecasts):
-    """A million tokens take eight GPUs 1,000 s without the head, and 640 s with it. A day has two million."""
+@pytest.mark.parametrize(
+    ("busier", "words"), [(2, "after 3.1 to 9.4 days"), (12, "after 0.52 to 1.6 days"), (19, "within a day")]
+)
+def test_savings_and_payback_by_hand(forecasts, busier, words):
+    """A million tokens take eight GPUs 1,000 s without the head, and 640 s with it. A quiet day has two million."""
     speed = [{"concurrency": 16, "plain_tokens_per_second": 1000, "tokens_per_second": 1562.5}]
-    rate, settings = {"per_day": 10_000, "busy_per_second": 1}, {"server.args": "-tp 8", "eval.load": 16}
-    savings = forecasts(result=APPRAISED | {"speed": speed}, rate=rate, **settings)["savings"]
+    rate, settings = (
+        {"per_day": 10_000 * busier, "busy_per_second": 1},
+        {"server.args": "-tp 8", "eval.load": 16},
+    )
+    result = APPRAISED | forecasts(result=APPRAISED | {"speed": speed}, rate=rate, **settings)
+    savings = result["savings"]
     assert savings["measured"] and savings["gpu_hours_per_million_tokens"] == pytest.approx(0.8)
-    assert savings["payback_days"] == pytest.approx({"low": 6.25, "high": 18.75})
+    assert savings["payback_days"] == pytest.approx({"low": 6.25 / busier, "high": 18.75 / busier})
+    assert words in outlook(result)["Pays back"]
 
 
 def test_savings_are_beside_the_draft_that_is_served(forecasts):

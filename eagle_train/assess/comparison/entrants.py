@@ -61,8 +61,9 @@ class NgramEntrant(Entrant):
             ks = range(1, max(k, EVERY_K_UP_TO) + 1)
             passes = dict(zip(ks, ngram_passes(sample.tokens.numpy(), sample.prompt_length, ks), strict=True))
             rounds = {depth: accepted for depth, (accepted, _) in passes.items()}
-            reply = len(sample.tokens) - sample.prompt_length
-            self.scores[sample.key] = Scored(sample.key, sample.prompt_length, rounds, [], reply_tokens=reply)
+            self.scores[sample.key] = Scored(
+                sample.key, sample.prompt_length, rounds, [], reply_tokens=sample.reply_length
+            )
             self._drafted[sample.key] = {depth: drafted for depth, (_, drafted) in passes.items()}
 
     def cost(self, keys: Collection[str], load: Load, k: int) -> float:

@@ -74,7 +74,7 @@ def _held(features: Iterable[Features]) -> list[Features]:
     held, size = [], 0
     for sample in features:
         room = size < MOST_BYTES or sample.key.startswith("reference-")
-        if room and len(sample.tokens) - sample.prompt_length > 1:
+        if room and sample.reply_length > 1:
             pieces = tuple(piece.bfloat16() for piece in sample.aux_rows(0, len(sample.tokens)))
             held.append(replace(sample, aux=pieces))
             size += sum(piece.nbytes for piece in pieces)
