@@ -17,7 +17,7 @@ PYTHON = os.environ.get("EAGLE_TRAIN_VLLM_PYTHON")
 needs_vllm = pytest.mark.skipif(not PYTHON, reason="EAGLE_TRAIN_VLLM_PYTHON is not set")
 PATCHES, QUICK_START = (Path(__file__).with_name(name) for name in ("vllm_patch", "quick_start"))
 SETTINGS = {
-    "server.command": [PYTHON, "-m", "vllm.entrypoints.openai.api_server"],
+    "server.command": [PYTHON, "-m", "forking_server"],
     # The tests' longer prompts span several prefill chunks of 64.
     "server.args": shlex.split(
         "--dtype float32 --enforce-eager --enable-prefix-caching --max-num-batched-tokens 64 --max-num-seqs 8 "
@@ -37,6 +37,8 @@ SETTINGS = {
         "PYTHONDONTWRITEBYTECODE": "",
     },
 }
+STOCK = SETTINGS | {"server.command": [PYTHON, "-m", "vllm.entrypoints.openai.api_server"]}
+"""For testing our plugins, which a forked engine would inherit and not have to import."""
 
 
 def for_blocks(runner_v2, *args, extension="cpu_blocks.Mended", **env):

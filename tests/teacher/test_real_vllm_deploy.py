@@ -45,7 +45,7 @@ def served(long_run, target, tmp_path_factory):
     """It starts with a weak head, of another vocabulary than the good one's."""
     folder = tmp_path_factory.mktemp("deploy")
     traffic = tiny.write_traffic(folder / "chat.jsonl", tiny.conversations(120, seed=4))
-    settings = vllm.SETTINGS | {
+    settings = vllm.STOCK | {
         "server.swappable": True,
         "head.draft_vocab_size": 200,
         "train.batch_tokens": 256,

@@ -36,7 +36,7 @@ def site(target, traffic, tmp_path_factory):
     apart.require_namespaces()
     theirs, ours, port = tmp_path_factory.mktemp("server"), tmp_path_factory.mktemp("trainer"), free_port()
     patches = shutil.copytree(vllm.PATCHES, theirs / "patches")
-    settings = vllm.SETTINGS | {
+    settings = vllm.STOCK | {
         "server.states_port": port,
         "server.in_flight_gb": WAITING_BYTES / 1e9,
         "server.env": vllm.SETTINGS["server.env"] | {"PYTHONPATH": str(patches), "VLLM_API_KEY": KEY},
