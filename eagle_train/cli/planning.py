@@ -17,12 +17,13 @@ def _traffic(estimates: Result) -> dict[str, Any]:
         return {}
     bound, guessed = " at most" * estimates["replies_at_limit"], " (guessed)" * estimates["tokens_guessed"]
     branches = estimates["branch_tokens"]
+    if_scarce = ", if the traffic proves scarce" * estimates["replies_at_limit"]
     return {
         "Requests": f"{estimates['requests']:,}",
         "Tokens": f"{estimates['prompt_tokens']:,} in prompts{guessed}, {estimates['reply_tokens']:,}{bound} in replies",
         "Prompts": f"{estimates['distinct_prompt_tokens']:,} tokens with shared prefixes counted once; "
         f"{estimates['longest_prompt']:,} in the longest",
-        "Branches": f"up to {branches:,} more tokens from the target, as the traffic is scarce (train.branches)"
+        "Branches": f"up to {branches:,} more tokens from the target{if_scarce} (train.branches)"
         if branches
         else None,
         "Training steps": f"{estimates['steps']:,}",

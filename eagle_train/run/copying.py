@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from eagle_train.recipe.model import Recipe
 from eagle_train.records import Sample
 from eagle_train.run.attempt import Run
-from eagle_train.store.keys import as_text
+from eagle_train.store.keys import Keys, as_text, positions
 
 SHORTEST, LONGEST = 24, 144
 """A task's tokens, of which the passage has a third."""
@@ -63,6 +63,13 @@ def task_length(run: Run, prompt_tokens: int) -> int:
     """0 where there is no room for one."""
     length = min(LONGEST, run.recipe.generate.max_tokens, run.target.context - prompt_tokens)
     return length * (length >= SHORTEST)
+
+
+def in_reading_order(run: Run, keys: Keys) -> Keys:
+    """Tasks with a whole huge prompt go before the others. In turns with those, each would be prefilled anew."""
+    rows = positions(keys, run.index.keys)
+    later = run.index.is_task[rows] & (run.holdings.prompt_tokens[rows] <= HUGE_PROMPT + LONGEST // 3)
+    return keys[later.argsort(kind="stable")]
 
 
 def _without_stops(run: Run, tokens: list[int]) -> NDArray[np.int64]:

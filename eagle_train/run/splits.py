@@ -70,7 +70,16 @@ def token_counts(run: StoredRun, members: Iterable[Example]) -> Tensor:
     return counts
 
 
+def _own(run: StoredRun) -> Examples:
+    rows = _rows(run, "train", False)
+    return _examples(run, rows[~run.index.is_branch[rows]])
+
+
 def own_tokens(run: StoredRun) -> float:
     """Those of an epoch that are neither replay nor of branches."""
-    rows = _rows(run, "train", False)
-    return epoch_tokens(_examples(run, rows[~run.index.is_branch[rows]]))
+    return epoch_tokens(_own(run))
+
+
+def distinct_tokens(run: StoredRun) -> int:
+    """The same, each counted once: a weight makes traffic neither scarce nor ample."""
+    return int(_own(run).supervised.sum())

@@ -7,10 +7,12 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from eagle_train.errors import InputError
 from eagle_train.files import remove
 from eagle_train.progress import log
-from eagle_train.recipe.model import Recipe, StoreSettings
+from eagle_train.recipe.model import Recipe, StoreSettings, TrainSettings
 from eagle_train.recipe.options import CHOOSING
 from eagle_train.recipe.traffic import FieldMap
 from eagle_train.records import Finding
@@ -53,14 +55,25 @@ def met_damage(run: StoredRun) -> bool:
 
 def index_for(run: Run, traffic: Index) -> Index:
     """The requests that the run will have. It keeps its branches, or takes those of `--from`."""
-    own, source, train = _own_index(run, traffic), run.source, run.recipe.train
-    wanted = {"branches": train.branches, "copying": train.copying}
-    if run.index.is_branch.any() and wanted == {key: run.state.recipe["train"].get(key) for key in wanted}:
-        return run.index if own is run.index.own else own.with_branches(run.index.branches)
-    if source and set(wanted.values()) == {None} and not (run.training_began or run.streams):
-        keys = source.index.branches
-        return own.with_branches(keys[source.journal.has(keys)])
+    own, train, source = _own_index(run, traffic), run.recipe.train, run.source
+    if run.index.is_branch.any():
+        kept = _kept_branches(run, train)
+        unchanged = own is run.index.own and len(kept) == len(run.index.branches)
+        return run.index if unchanged else own.with_branches(kept)
+    if source and not (run.training_began or run.streams):
+        kept = _kept_branches(source, train)
+        return own.with_branches(kept[source.journal.has(kept)])
     return own
+
+
+def _kept_branches(holder: StoredRun, train: TrainSettings) -> Keys:
+    """They are paid for, so only a key of 0 drops a sort. For another amount, all are chosen anew."""
+    index, recorded = holder.index, holder.state.recipe["train"]
+    if any(getattr(train, key) not in (None, 0, recorded.get(key)) for key in ("branches", "copying")):
+        return as_keys(())
+    written = train.branches != 0
+    tasks = written if train.copying is None else train.copying != 0
+    return index.keys[index.is_branch & np.where(index.is_task, tasks, written)]
 
 
 def _own_index(run: Run, traffic: Index) -> Index:

@@ -109,10 +109,9 @@ class Budget:
         # Logged replies that are kept need the target now only for the states that will be stored.
         stages = {"replies": (self._replies.times(1 - self._streamed * self.workload.kept_share), serving)}
         if self.branch_tokens:
-            stages["branches"] = (
-                self._asking(self.branch_tokens - self.task_tokens, self.task_tokens),
-                serving,
-            )
+            # Tasks are read in a pass of their own, so each sort prefills the prompts.
+            sorts = (self.branch_tokens - self.task_tokens, 0), (0, self.task_tokens)
+            stages["branches"] = Range.sum(self._asking(*sort) for sort in sorts if any(sort)), serving
         return stages | {"training": (self._training(), cluster.ranks + serving * cluster.streams)}
 
     @property

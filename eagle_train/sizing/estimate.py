@@ -52,8 +52,8 @@ def _made_up_share(recipe: Recipe, spec: HeadSpec, tokens: float, may_quote: boo
 
 def branch_tokens(recipe: Recipe, spec: HeadSpec, workload: Workload) -> int:
     """With copying tasks. At most, for replies of the workload's lengths."""
-    share = _made_up_share(recipe, spec, workload.epoch_tokens, workload.may_quote)
-    return round(share * int((workload.examples.supervised + 1).sum()))
+    tokens = int(workload.examples.supervised.sum())
+    return round(_made_up_share(recipe, spec, tokens, workload.may_quote) * (tokens + len(workload.examples)))
 
 
 def task_tokens(recipe: Recipe, spec: HeadSpec, workload: Workload) -> int:
@@ -64,7 +64,7 @@ def task_tokens(recipe: Recipe, spec: HeadSpec, workload: Workload) -> int:
 
 def most_branch_tokens(recipe: Recipe, spec: HeadSpec, workload: Workload) -> int:
     """Where the replies may be shorter than their limits, and the traffic so scarcer than it looks."""
-    shorter = min(workload.epoch_tokens, enough_tokens(spec) / (1 + MOST_BRANCHES))
+    shorter = min(int(workload.examples.supervised.sum()), enough_tokens(spec) / (1 + MOST_BRANCHES))
     return max(
         branch_tokens(recipe, spec, workload), round(_made_up_share(recipe, spec, shorter, True) * shorter)
     )

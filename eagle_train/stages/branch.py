@@ -12,14 +12,14 @@ from eagle_train.run.requests import Requests
 from eagle_train.sizing import estimate
 from eagle_train.stages.begin import borrow
 from eagle_train.stages.data import make_data, one_server
-from eagle_train.training.defaults import MadeUp, branch_share, made_up
+from eagle_train.training.defaults import MOST_TASKS, MadeUp, branch_share, made_up
 
 DISK_SHARE = 0.5
 """Of the room that the head's own files will leave, branches take at most this."""
 
 
-def _shares(run: Run) -> MadeUp:
-    recipe, tokens = run.recipe, splits.own_tokens(run)
+def _affordable(run: Run, tokens: int) -> MadeUp:
+    recipe = run.recipe
     if not tokens or not sum(made_up(recipe, run.spec, tokens, quotes=True)):
         return MadeUp(0, 0)
     shares = partial(made_up, recipe, run.spec, tokens, quotes=copying.suits(run, parents_of(run)))
@@ -33,6 +33,15 @@ def _shares(run: Run) -> MadeUp:
             "The disk has room for %.1f tokens of branches for each reply token, not %.1f.", fits, wanted
         )
     return shares(room=fits)
+
+
+def _shares(run: Run) -> MadeUp:
+    """For each token of the replies that may branch. Too few tasks are of no use, so those get the others' too."""
+    tokens, parents = splits.distinct_tokens(run), run.holdings.reply_tokens[parents_of(run)]
+    shares = _affordable(run, tokens)
+    if run.recipe.train.copying is not None:
+        return shares
+    return shares._replace(tasks=min(MOST_TASKS, shares.tasks * (tokens / max(int((parents - 1).sum()), 1))))
 
 
 def _choose(run: Run, *, may_ask: bool) -> None:
@@ -65,7 +74,7 @@ def make_data_with_branches(run: Run, requests: Requests, *, states: bool) -> No
     """Unless they are asked for, only a command that needs the target anyway adds branches."""
     asks, state = _needs_the_target(run), run.state
     train = run.recipe.train
-    asked_for = (train.branches or train.copying is not None) and not run.index.is_branch.any()
+    asked_for = (train.branches or train.copying) and not run.index.is_branch.any()
     wanted = asks and requests.has_prompts and branch_share(run.recipe, run.spec, 0)
     if (asked_for or wanted) and not run.training_began:
         state.branches_due = True

@@ -11,7 +11,7 @@ from eagle_train.errors import EagleTrainError, InputError, LacksLayers
 from eagle_train.processes import release_memory
 from eagle_train.progress import log, track, waiting
 from eagle_train.records import Features, Sample, Skip
-from eagle_train.run import status
+from eagle_train.run import copying, status
 from eagle_train.run.attempt import Run
 from eagle_train.run.prompt_check import check_prompts, prompt_findings
 from eagle_train.run.requests import Requests
@@ -105,7 +105,7 @@ def _ask(run: Run, requests: Requests, unanswered: Mask, states: bool) -> list[S
         label, total = ("Branching", len(run.index) - own) if requests.are_branches else ("Regenerating", own)
         skips = _keep(run, answers, layers, label, count, total, Sample) if count else []
         if states:
-            lost, keys = run.store.lost(), status.uncaptured(run)
+            lost, keys = run.store.lost(), copying.in_reading_order(run, status.uncaptured(run))
             keys = keys[positions(keys, as_keys(skip.key for skip in skips)) < 0]
             if count := len(lost) + len(keys):
                 asked = chain(as_text(lost), takewhile(lambda _: not run.store.full, as_text(keys)))

@@ -280,6 +280,10 @@ def test_ample_traffic_pays_nothing(target, tmp_path):
     traffic = tiny.write_traffic(tmp_path / "chat.jsonl", tiny.conversations(480, seed=1))
     options = {"target": target, "traffic": traffic, "max_tokens": LIMIT}
     ample = eagle_train.capture(out=tmp_path / "ample", **options)["data"]
+    light = {"settings": {"traffic.weights": {"chat.jsonl": 0.25}}} | options
+    assert eagle_train.capture(out=tmp_path / "light", **light)["data"]["branches"] == 0
+    assert eagle_train.plan(reply_tokens=LIMIT // 2, **light)["estimates"]["branch_tokens"] == 0
+    assert "if the traffic proves scarce" in cli("plan", "--target", target, "--traffic", traffic).stdout
     assert ample["branches"] == 0 and len(StoredRun(tmp_path / "ample").journal) == 480
     wider = {"head.intermediate_size": 384}
     assert eagle_train.capture(out=tmp_path / "scarce", settings=wider, **options)["data"]["branches"] > 0
@@ -295,7 +299,24 @@ def test_a_command_that_needs_no_target_for_the_traffic_adds_none(options, tmp_p
     eagle_train.capture(out=tmp_path / "run", epochs=3, **options)
     asked.clear()
     for more in {"out": tmp_path / "run"}, {"out": tmp_path / "new", "from_run": tmp_path / "run"}:
-        assert eagle_train.capture(**more, **options)["data"]["branches"] == 0 and not asked
+        for settings in {}, {"train.copying": 0}:
+            data = eagle_train.capture(settings=settings, **more, **options)["data"]
+            assert data["branches"] == 0 and not asked
+
+
+def test_those_that_were_asked_for_stay_until_a_key_of_zero_drops_them(options, tmp_path, asked):
+    def sorts(name, **more):
+        data = eagle_train.capture(out=tmp_path / name, **more)["data"]
+        return data["branches"] - data["copying_tasks"], data["copying_tasks"]
+
+    written, tasks = sorts("run", settings={"train.copying": 2}, **options)
+    asked.clear()
+    source = {"from_run": tmp_path / "run", "epochs": 3}
+    assert written and tasks and sorts("epochs", **source) == (written, tasks)
+    assert sorts("written", settings={"train.copying": 0}, **source) == (written, 0)
+    assert sorts("tasks", settings={"train.branches": 0}, **source) == (0, tasks)
+    assert sorts("run", **options) == (written, tasks)
+    assert sorts("run", settings={"train.branches": 0}, **options) == (0, 0) and not asked
 
 
 def test_from_takes_none_of_a_reply_that_it_holds_out_or_under_a_cap(branched, options, tmp_path):

@@ -13,6 +13,7 @@ from eagle_train.records import Sample
 from eagle_train.run import copying, splits
 from eagle_train.run.folder import StoredRun
 from eagle_train.store.keys import as_text
+from eagle_train.target.model import CachedSequence
 from eagle_train.training.defaults import enough_tokens, made_up
 from tests.support import tiny
 from tests.support.mock_server import Mock, serving
@@ -136,6 +137,34 @@ def test_most_take_only_the_start_of_a_huge_prompt(prompt, least, most):
     assert all(task.prompt[:-48] in (parent.prompt, parent.prompt[:8192]) for task in made)
     assert least <= sum(len(task.prompt) - 48 == prompt for task in made) <= most
     assert all(set(task.reply) <= set(task.prompt) for task in made)
+
+
+@pytest.mark.parametrize("huge", [100, 8192])
+def test_a_huge_prompt_is_not_prefilled_again_for_each_whole_task(target, tmp_path, monkeypatch, huge):
+    monkeypatch.setattr(copying, "HUGE_PROMPT", huge)
+    fed, feed = [], CachedSequence.feed
+    monkeypatch.setattr(
+        CachedSequence, "feed", lambda self, ids, **more: fed.append(len(ids)) or feed(self, ids, **more)
+    )
+    rows = ({"messages": [{"role": "user", "content": f"{at} " + "bike " * 80}]} for at in range(5))
+    traffic, settings = (
+        tiny.write_traffic(tmp_path / "chat.jsonl", rows),
+        {"train.copying": 100, "train.branches": 0},
+    )
+    eagle_train.capture(
+        target=target, traffic=traffic, out=tmp_path / "run", max_tokens=24, settings=settings
+    )
+    whole = [parent.key for parent, task in tasks(tmp_path / "run") if len(task.prompt) > len(parent.prompt)]
+    assert len(whole) > 15 and sum(count > 200 for count in fed) == 5 + len(set(whole))
+
+
+def test_replies_that_may_not_branch_do_not_reduce_the_tasks(quoting, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(copying, "LEAST_COPIED", 0)  # The few that may branch happen to quote less.
+    forced = {"response_format": {"type": "json_object"}}
+    rows = [row | forced if at % 4 else row for at, row in enumerate(tiny.conversations(60))]
+    traffic = tiny.write_traffic(tmp_path / "chat.jsonl", rows)
+    eagle_train.capture(out=tmp_path / "run", **options | {"traffic": traffic})
+    assert len(tasks(tmp_path / "run")) == pytest.approx(len(tasks(quoting)), abs=1)
 
 
 def test_plan_bounds_them(quoting, options):

@@ -174,6 +174,16 @@ def test_copying_tasks_are_priced_as_reading(plan):
     assert 1 < stage(both, "branches")["hours"]["low"] / stage(written, "branches")["hours"]["low"] < 1.2
 
 
+def test_branches_and_copying_tasks_each_prefill_the_prompts(plan):
+    def hours(branches, copying):
+        settings = {"train.branches": branches, "train.copying": copying}
+        result = plan(requests=1500, prompt_tokens=100_000, reply_tokens=100, settings=settings)
+        return stage(result, "branches")["hours"]["low"]
+
+    assert hours(1, 1) == pytest.approx(hours(1, 0) + hours(0, 1))
+    assert hours(0, 1) == pytest.approx(hours(0, 2), rel=0.01)
+
+
 def test_it_says_when_tokens_are_guessed(families, target, traffic):
     for model, guessed in (families / "targets/Kimi-K2.5", True), (target, False):
         assert (
