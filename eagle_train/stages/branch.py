@@ -36,7 +36,7 @@ def _affordable(run: Run, tokens: int) -> MadeUp:
 
 
 def _shares(run: Run) -> MadeUp:
-    """For each token of the replies that may branch. Too few tasks are of no use, so those get the others' too."""
+    """Too few tasks are of no use, so the replies that may branch also get the tasks of those that may not."""
     tokens, parents = splits.distinct_tokens(run), run.holdings.reply_tokens[parents_of(run)]
     shares = _affordable(run, tokens)
     if run.recipe.train.copying is not None:
