@@ -1,6 +1,8 @@
+import gc
 import logging
 import os
 import secrets
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +15,20 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["EAGLE_TRAIN_DEPLOY_KEY"] = secrets.token_hex(16)
 QUICK_START = str(Path(__file__).parent / "support/quick_start")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), QUICK_START]))
+QUICK_FOLDERS = {"cli", "drafts", "engines", "hub", "ops", "recipe", "speed", "store", "target", "traffic"}
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with many tests go first. The quick ones go last, to keep all workers busy while a slow file ends."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.parent.name in QUICK_FOLDERS, -counts[item.path], item.path))
+
+
+def pytest_runtest_setup():
+    """Each stage of a run collects garbage. It need not walk the libraries, nor what earlier tests have kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -58,13 +58,11 @@ def alive(target, monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    gc.freeze()  # What earlier tests left is not walked.
     counting(Scorer, "_batch", (1, 6))
     counting(report, "appraise", (1,))
     monkeypatch.setattr("eagle_train.teacher.embedded.SORTED_TOKENS", 2000)
     monkeypatch.setattr("eagle_train.teacher.embedded.CPU_BATCH", 4)
-    yield counts
-    gc.unfreeze()
+    return counts
 
 
 def bounded(counts):
