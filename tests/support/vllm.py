@@ -94,5 +94,6 @@ def started(folder, *lines):
 
 def _healthy(port):
     with suppress(httpx.HTTPError):
-        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+        # Plain HTTP needs no certificates, and loading them at each try would take a tenth of a core.
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, verify=False).is_success
     return False
