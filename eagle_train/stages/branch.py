@@ -37,11 +37,12 @@ def _affordable(run: Run, tokens: int) -> MadeUp:
 
 def _shares(run: Run) -> MadeUp:
     """Too few tasks are of no use, so the replies that may branch also get the tasks of those that may not."""
-    tokens, parents = splits.distinct_tokens(run), run.holdings.reply_tokens[parents_of(run)]
+    tokens = splits.distinct_tokens(run)
     shares = _affordable(run, tokens)
-    if run.recipe.train.copying is not None:
+    if not shares.tasks or run.recipe.train.copying is not None:
         return shares
-    return shares._replace(tasks=min(MOST_TASKS, shares.tasks * (tokens / max(int((parents - 1).sum()), 1))))
+    may_branch = int((run.holdings.reply_tokens[parents_of(run)] - 1).sum())
+    return shares._replace(tasks=min(MOST_TASKS, shares.tasks * (tokens / max(may_branch, 1))))
 
 
 def _choose(run: Run, *, may_ask: bool) -> None:
